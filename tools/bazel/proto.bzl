@@ -1,0 +1,27 @@
+"""Generates C++ messages and gRPC stubs with the SDK's protoc."""
+
+def cc_grpc_library(name, src, **kwargs):
+    """The messages and services of `src`, whose path in this package is also its import path."""
+    stem = src.removesuffix(".proto")
+    sources = [stem + ".pb.cc", stem + ".grpc.pb.cc"]
+    headers = [stem + ".pb.h", stem + ".grpc.pb.h"]
+    native.genrule(
+        name = name + "_sources",
+        srcs = [src],
+        outs = sources + headers,
+        cmd = " ".join([
+            "$(location @sdk//:bin/protoc)",
+            "--plugin=protoc-gen-grpc=$(location @sdk//:bin/grpc_cpp_plugin)",
+            "--proto_path=" + native.package_name(),
+            "--cpp_out=$(RULEDIR) --grpc_out=$(RULEDIR) $<",
+        ]),
+        tools = ["@sdk//:bin/grpc_cpp_plugin", "@sdk//:bin/protoc"],
+    )
+    native.cc_library(
+        name = name,
+        srcs = sources,
+        hdrs = headers,
+        includes = ["."],
+        deps = ["@sdk//:grpc"],
+        **kwargs
+    )
