@@ -1,0 +1,108 @@
+#include "base/file.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <random>
+#include <system_error>
+
+#include "absl/strings/str_format.h"
+#include "base/status_macros.h"
+
+namespace quantd {
+
+absl::Status ErrnoStatus(int error, const std::filesystem::path& path) {
+  const bool callers = error == ENOENT || error == EACCES || error == ENOTDIR || error == EISDIR || error == EEXIST ||
+                       error == ELOOP || error == ENAMETOOLONG || error == EROFS || error == EPERM;
+  return {callers ? absl::StatusCode::kInvalidArgument : absl::StatusCode::kInternal,
+          absl::StrCat(path.native(), ": ", std::generic_category().message(error))};
+}
+
+File& File::operator=(File&& other) noexcept {
+  std::swap(descriptor_, other.descriptor_);
+  std::swap(path_, other.path_);
+  return *this;
+}
+
+File::~File() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+absl::StatusOr<File> File::Open(const std::filesystem::path& path, int flags) {
+  const int descriptor = open(path.c_str(), flags | O_CLOEXEC, 0666);
+  if (descriptor < 0) return ErrnoStatus(errno, path);
+  return File(descriptor, path);
+}
+
+absl::StatusOr<File> File::OpenToRead(const std::filesystem::path& path) {
+  QD_ASSIGN_OR_RETURN(File file, Open(path, O_RDONLY | O_NONBLOCK));
+  QD_ASSIGN_OR_RETURN(const struct stat status, file.Stat());
+  if (!S_ISREG(status.st_mode)) return Invalid(path.native(), ": not a regular file");
+  return file;
+}
+
+absl::StatusOr<File> File::Create(const std::filesystem::path& path) { return Open(path, O_RDWR | O_CREAT | O_EXCL); }
+
+absl::StatusOr<struct stat> File::Stat() const {
+  struct stat status{};
+  if (fstat(descriptor_, &status) != 0) return ErrnoStatus(errno, path_);
+  return status;
+}
+
+absl::Status File::Read(int64_t offset, int64_t bytes, void* to) const {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t count = pread(descriptor_, static_cast<char*>(to) + done, bytes - done, offset + done);
+    if (count == 0) return Invalid(path_.native(), ": the file ends before byte ", offset + bytes);
+    if (count < 0 && errno != EINTR) return ErrnoStatus(errno, path_);
+    if (count > 0) done += count;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status File::Write(int64_t offset, int64_t bytes, const void* from) const {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t count = pwrite(descriptor_, static_cast<const char*>(from) + done, bytes - done, offset + done);
+    if (count < 0 && errno != EINTR) return ErrnoStatus(errno, path_);
+    if (count > 0) done += count;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status File::Resize(int64_t bytes) const {
+  return ftruncate(descriptor_, bytes) == 0 ? absl::OkStatus() : ErrnoStatus(errno, path_);
+}
+
+absl::Status File::Sync() const {
+  // Some file systems cannot sync a folder, and say so with EINVAL.
+  return fsync(descriptor_) == 0 || errno == EINVAL ? absl::OkStatus() : ErrnoStatus(errno, path_);
+}
+
+absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, int64_t max_bytes) {
+  QD_ASSIGN_OR_RETURN(const File file, File::OpenToRead(path));
+  QD_ASSIGN_OR_RETURN(const struct stat status, file.Stat());
+  if (status.st_size > max_bytes) return Invalid(path.native(), ": ", status.st_size, " bytes is over the limit of ", max_bytes);
+  std::string content(status.st_size, '\0');
+  QD_RETURN_IF_ERROR(file.Read(0, status.st_size, content.data()));
+  return content;
+}
+
+absl::Status ReplaceFile(const std::filesystem::path& path, std::string_view content) {
+  const std::string temporary = absl::StrCat(path.native(), ".", UniqueSuffix(), ".tmp");
+  const int descriptor = open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (descriptor < 0) return ErrnoStatus(errno, path);
+  const File file(descriptor, path);
+  absl::Status status = file.Write(0, std::ssize(content), content.data());
+  status.Update(file.Sync());
+  if (status.ok() && std::rename(temporary.c_str(), path.c_str()) != 0) status = ErrnoStatus(errno, path);
+  if (!status.ok()) unlink(temporary.c_str());
+  return status;
+}
+
+std::string UniqueSuffix() {
+  std::random_device random;
+  return absl::StrFormat("%08x%08x", random(), random());
+}
+
+}  // namespace quantd

@@ -1,0 +1,61 @@
+// Files by descriptor, with errors that name the file.
+#pragma once
+
+#include <sys/stat.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+
+namespace quantd {
+
+// The status for `errno`, as "`path`: reason". A path that is missing, forbidden or of the wrong
+// kind is the caller's mistake, and is kInvalidArgument.
+absl::Status ErrnoStatus(int error, const std::filesystem::path& path);
+
+// Reads and writes are thread-safe.
+class File {
+ public:
+  File() = default;
+  File(int descriptor, std::filesystem::path path) : descriptor_(descriptor), path_(std::move(path)) {}
+  File(File&& other) noexcept { *this = std::move(other); }
+  File& operator=(File&& other) noexcept;
+  ~File();
+
+  // `flags` are those of open(2).
+  static absl::StatusOr<File> Open(const std::filesystem::path& path, int flags);
+  // Refuses anything but a regular file, and does not wait on a pipe.
+  static absl::StatusOr<File> OpenToRead(const std::filesystem::path& path);
+  // Fails if the file exists.
+  static absl::StatusOr<File> Create(const std::filesystem::path& path);
+
+  int descriptor() const { return descriptor_; }
+  const std::filesystem::path& path() const { return path_; }
+
+  absl::StatusOr<struct stat> Stat() const;
+  // These move every byte or fail.
+  absl::Status Read(int64_t offset, int64_t bytes, void* to) const;
+  absl::Status Write(int64_t offset, int64_t bytes, const void* from) const;
+  absl::Status Resize(int64_t bytes) const;
+  absl::Status Sync() const;
+
+ private:
+  int descriptor_ = -1;
+  std::filesystem::path path_;
+};
+
+// Refuses a file that is larger than `max_bytes`.
+absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, int64_t max_bytes);
+
+// The file gets its new content whole or not at all.
+absl::Status ReplaceFile(const std::filesystem::path& path, std::string_view content);
+
+// Hex digits that no other process will choose.
+std::string UniqueSuffix();
+
+}  // namespace quantd

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace quantd {
+
+// The cores that this process may run on.
+int AvailableCores();
+
+// Threads that share loops. Any number of callers may run loops at once.
+class ThreadPool {
+ public:
+  // A caller works on its own loop too, so `threads` of 1 starts none.
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
+
+  int threads() const { return static_cast<int>(workers_.size()) + 1; }
+
+  // Calls `body` with each index below `count`, and returns when all the calls have.
+  void For(int64_t count, const std::function<void(int64_t)>& body);
+
+ private:
+  struct Loop;
+  void Work();
+
+  std::mutex mutex_;
+  std::condition_variable wake_, helper_left_;
+  std::list<Loop*> loops_;
+  bool stopping_ = false;
+  std::vector<std::jthread> workers_;
+};
+
+}  // namespace quantd

@@ -1,0 +1,102 @@
+// A cast as callers describe it: its checks, the sizes of its buffers, and the task that runs it.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "kernels/format.h"
+#include "kernels/task.h"
+
+namespace quantd {
+
+// The kernels count chunks in 32 bits. Rows count as if padded to 128 columns.
+inline constexpr int64_t kMaxCastElements = int64_t{60} << 30;
+
+// A rectangle of a tensor that is seen as a matrix.
+struct Window {
+  int64_t total_rows = 0, total_columns = 0;
+  int64_t row = 0, column = 0;
+  int64_t rows = 0, columns = 0;
+
+  static Window Whole(int64_t rows, int64_t columns) { return {rows, columns, 0, 0, rows, columns}; }
+  // The whole of a tensor whose leading axes fold into rows. A scalar is one element.
+  static absl::StatusOr<Window> OfShape(std::span<const int64_t> shape);
+
+  bool whole() const { return rows == total_rows && columns == total_columns; }
+  Window Transposed() const { return {total_columns, total_rows, column, row, columns, rows}; }
+};
+
+struct CastOptions {
+  bool swizzled = false;
+  // The tensor's largest magnitude, for fp8-tensor and nvfp4. If absent it is computed.
+  std::optional<float> amax;
+  // nvfp4's global scale: an alternative to `amax` when quantizing, and needed to dequantize.
+  std::optional<float> global_scale;
+  // Dequantize only: `global_scale` holds 1/g, and block scales are divided by it.
+  bool global_scale_divides = false;
+  // The FP8 formats only.
+  std::optional<float> amax_cap;
+  ScaleRounding scale_rounding = ScaleRounding::kNone;
+  // Elements round stochastically if this is set.
+  std::optional<uint64_t> stochastic_seed;
+};
+
+// The buffers that a cast can have.
+enum Part : uint8_t { kValues, kData, kScale, kTransposedData, kTransposedScale };
+inline constexpr std::array kParts = {kValues, kData, kScale, kTransposedData, kTransposedScale};
+std::string_view NameOf(Part part);
+
+template <class T>
+using PerPart = std::array<T, kParts.size()>;
+
+// A quantize, dequantize or amax of one window. Its buffers hold that window alone. The methods
+// other than Check require that Check passes.
+struct Cast {
+  Kernel kernel;
+  Window window;
+  CastOptions options;
+
+  absl::Status Check() const;
+
+  bool Uses(Part part) const;
+  bool Writes(Part part) const { return Uses(part) && (part == kValues) == (kernel.op == Op::kDequantize); }
+  // Empty for a part that is not used.
+  Extent ExtentOf(Part part) const;
+  // Where the window's part starts in the whole tensor's.
+  Extent OriginOf(Part part) const;
+  // Every input and output, each counted once.
+  int64_t Bytes() const;
+
+  // The parts one after another with no gaps between rows, each aligned to 256 bytes.
+  int64_t DenseBytes() const;
+  PerPart<Plane> DensePlanes(uint8_t* base) const;
+  // The window's parts within those of the whole tensor.
+  PerPart<Plane> PlanesWithin(const PerPart<Plane>& whole) const;
+
+  // What the origin of a window must be a multiple of, as rows and columns. A `columns` of zero
+  // means that rows cannot be cut.
+  struct Alignment {
+    int64_t rows, columns;
+  };
+  Alignment WindowAlignment() const;
+
+  // Whether a launch of AmaxKernel() must run the same task first.
+  bool NeedsAmaxPass() const;
+  Kernel AmaxKernel() const { return {.op = Op::kAmax, .dtype = kernel.dtype}; }
+
+  Task MakeTask(const PerPart<Plane>& planes, TaskResult* result) const;
+  // The global scale that an nvfp4 quantize used.
+  float GlobalScale(const TaskResult& result) const;
+};
+
+// Cuts `cast.window` into windows of about `max_elements`, in row-major order. Whole rows are
+// preferred, since they are contiguous in memory.
+std::vector<Window> SliceWindow(const Cast& cast, int64_t max_elements);
+
+}  // namespace quantd

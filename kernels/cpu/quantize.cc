@@ -1,0 +1,255 @@
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "kernels/cpu/tiles.h"
+#include "kernels/pack.h"
+
+namespace quantd::cpu {
+namespace {
+
+// Writes one of a task's two outputs, a span at a time. Rows and columns are the output's.
+template <class F>
+class SpanWriter {
+ public:
+  using Element = typename F::Element;
+  using Scale = typename F::Scale;
+  static constexpr int64_t kRegion = kSpanRegion<F>;
+  static constexpr int64_t kMaxRegions = kSpan / kRegion;
+
+  SpanWriter(const Steps& steps, const Task& task, bool transposed)
+      : steps_(steps), task_(task), planes_(transposed ? task.transposed : task.rowwise), context_(ContextOf<F>(task)),
+        row_stride_(transposed ? 1 : task.index_pitch), column_stride_(transposed ? task.index_pitch : 1) {}
+
+  bool nonfinite() const { return nonfinite_; }
+  uint32_t tensor_amax() const { return context_.tensor_amax; }
+
+  // Sets the scales of the spans that follow, from the amax of each of their regions.
+  void SetScales(const uint32_t* amaxes, int64_t regions) {
+    const ScaleContext context = context_;
+    uint32_t failed = 0;
+    for (int64_t i = 0; i < regions; ++i) {
+      const Scale scale = Scale::For(amaxes[i], context);
+      stored_[i] = scale.stored;
+      factors_[i] = scale.factor;
+      finite_[i] = scale.finite ? 1 : 0;
+      failed |= finite_[i] ^ 1;
+    }
+    regions_ = regions;
+    all_finite_ = failed == 0;
+    nonfinite_ |= !all_finite_;
+  }
+
+  // `row` and `column` count regions.
+  void StoreScales(int64_t row, int64_t column) const {
+    if (!task_.swizzled && !F::kFbgemm) {
+      std::memcpy(ScaleAddress<F>(planes_, false, row, column), stored_, regions_ * sizeof(stored_[0]));
+      return;
+    }
+    for (int64_t i = 0; i < regions_; ++i) {
+      std::memcpy(ScaleAddress<F>(planes_, task_.swizzled, row, column + i), &stored_[i], sizeof(stored_[0]));
+    }
+  }
+
+  void StoreCodes(const float* values, int64_t row, int64_t column, int64_t count) {
+    uint8_t* to = planes_.data.At(row, ChunkOffset<F>(column / kChunk));
+    const int64_t padded = RoundUp(count, kSpanStep);
+    uint8_t buffer[kSpan];
+    uint8_t* codes = padded == count && !F::kFbgemm ? to : buffer;
+    if (task_.stochastic || context_.software) {
+      EncodeByChunks(values, padded, task_.first_index + row * row_stride_ + column * column_stride_, codes);
+    } else {
+      constexpr Scaling kMultiply = F::kFbgemm ? Scaling::kMultiplyTiesAway : Scaling::kMultiply;
+      steps_.template Of<Element>().encode(values, padded, factors_, kRegion, Scale::kDivides ? Scaling::kDivide : kMultiply, codes);
+    }
+    for (int64_t i = 0; !all_finite_ && i < regions_; ++i) {
+      if (finite_[i] == 0) std::memset(codes + Bytes(i * kRegion), 0, Bytes(std::min(kRegion, padded - i * kRegion)));
+    }
+    if (F::kRegionRows == kWhole && all_finite_ && !task_.amax_in_result) MarkNonfinite(values, padded, codes);
+    if (F::kFbgemm) {
+      for (int64_t i = 0; i < regions_; ++i) std::memcpy(to + i * kInlineGroupBytes, codes + i * 16, 16);
+    } else if (codes != to) {
+      std::memcpy(to, codes, Bytes(count));
+    }
+  }
+
+  // All the steps, for regions that lie within the span.
+  void Write(const float* values, int64_t row, int64_t column, int64_t count) {
+    uint32_t amaxes[kMaxRegions];
+    steps_.amax(values, RoundUp(count, kSpanStep), kRegion, amaxes);
+    SetScales(amaxes, CeilDiv(count, kRegion));
+    if constexpr (kHasGlobalScale<F>) {
+      if (context_.rule == Rule::kSearch) Search(values);
+    }
+    StoreScales(row, column / kRegion);
+    StoreCodes(values, row, column, count);
+  }
+
+ private:
+  static int64_t Bytes(int64_t elements) { return elements * Element::kStoredBits / 8; }
+
+  static ChunkValues ChunkAt(const float* values) {
+    ChunkValues chunk;
+    std::memcpy(chunk.at, values, sizeof(chunk));
+    return chunk;
+  }
+
+  Scale ScaleAt(int64_t region) const {
+    Scale scale{stored_[region], finite_[region] != 0, factors_[region]};
+    if constexpr (Scale::kDivides) scale.reciprocal = 1 / scale.factor;
+    return scale;
+  }
+
+  void EncodeByChunks(const float* values, int64_t count, uint64_t first_index, uint8_t* codes) const {
+    for (int64_t i = 0; i < count; i += kChunk) {
+      const Scale scale = ScaleAt(i / kRegion);
+      ChunkValues chunk = ChunkAt(values + i);
+      for (float& x : chunk.at) x = F::kFbgemm && !task_.stochastic ? BreakTieAway(scale.Apply(x)) : scale.Apply(x);
+      const auto packed = task_.stochastic ? PackStochastic<Element>(chunk, task_.seed, {first_index + i * column_stride_, column_stride_})
+                                           : PackInSoftware<Element>(chunk);
+      std::memcpy(codes + Bytes(i), &packed, sizeof(packed));
+    }
+  }
+
+  void Search(const float* values) {
+    int32_t codes[kMaxRegions];
+    for (int64_t i = 0; i < regions_; ++i) {
+      codes[i] = context_.software ? ScaleAt(i).Search(ChunkAt(values + i * kChunk), context_).stored : stored_[i];
+    }
+    if (!context_.software) steps_.search(values, regions_, context_.global_reciprocal, codes);
+    for (int64_t i = 0; i < regions_; ++i) {
+      if (finite_[i] == 0) continue;
+      const Scale scale = Scale::FromCode(codes[i], context_);
+      stored_[i] = scale.stored;
+      factors_[i] = scale.factor;
+    }
+  }
+
+  // A supplied amax cannot answer for a NaN, so the element's own code does.
+  void MarkNonfinite(const float* values, int64_t count, uint8_t* codes) {
+    uint32_t amax = 0;
+    steps_.amax(values, count, kSpan, &amax);
+    if (IsFinite(amax)) return;
+    nonfinite_ = true;
+    for (int64_t i = 0; i < count; ++i) {
+      if (!IsFinite(MagnitudeBits(values[i]))) codes[i] = kE4m3Nan;
+    }
+  }
+
+  const Steps& steps_;
+  const Task& task_;
+  const QuantizedPlanes planes_;
+  const ScaleContext context_;
+  const uint64_t row_stride_, column_stride_;
+  int64_t regions_ = 0;
+  bool all_finite_ = true;
+  bool nonfinite_ = false;
+  typename Scale::Stored stored_[kMaxRegions] = {};
+  float factors_[kMaxRegions] = {};
+  uint32_t finite_[kMaxRegions] = {};
+};
+
+template <class F>
+bool QuantizeRowwise(const Steps& steps, DType dtype, const Task& task, const Tile& tile) {
+  SpanWriter<F> writer(steps, task, /*transposed=*/false);
+  alignas(64) float values[kSpan];
+  const auto widen = [&](int64_t row, int64_t column, int64_t count) {
+    steps.widen(dtype, task.values.At(row, column * SizeOf(dtype)), count, values);
+    return values;
+  };
+  const auto store_codes = [&](int64_t row, int64_t column, int64_t count) {
+    writer.StoreCodes(widen(row, column, count), row, column, count);
+  };
+
+  if constexpr (F::kRegionRows == kWhole) {
+    const uint32_t amax = writer.tensor_amax();
+    writer.SetScales(&amax, 1);
+    ForEachSpan(tile, store_codes);
+  } else if constexpr (F::kRegionColumns == kWhole) {
+    for (int64_t row = tile.row; row < tile.row_end; ++row) {
+      const Tile line{row, row + 1, tile.column, tile.column_end};
+      const uint32_t amax = AmaxOfTile(steps, dtype, task, line);
+      writer.SetScales(&amax, 1);
+      writer.StoreScales(row, 0);
+      ForEachSpan(line, store_codes);
+    }
+  } else if constexpr (F::kRegionRows > 1) {
+    // The tile is one span wide and one region high.
+    uint32_t amaxes[SpanWriter<F>::kMaxRegions] = {};
+    const int64_t regions = CeilDiv<int64_t>(tile.column_end - tile.column, F::kRegionColumns);
+    ForEachSpan(tile, [&](int64_t row, int64_t column, int64_t count) {
+      uint32_t of_row[SpanWriter<F>::kMaxRegions];
+      steps.amax(widen(row, column, count), RoundUp(count, kSpanStep), F::kRegionColumns, of_row);
+      for (int64_t i = 0; i < regions; ++i) amaxes[i] = std::max(amaxes[i], of_row[i]);
+    });
+    writer.SetScales(amaxes, regions);
+    writer.StoreScales(tile.row / F::kRegionRows, tile.column / F::kRegionColumns);
+    ForEachSpan(tile, store_codes);
+  } else {
+    ForEachSpan(tile, [&](int64_t row, int64_t column, int64_t count) { writer.Write(widen(row, column, count), row, column, count); });
+  }
+  return writer.nonfinite();
+}
+
+// The tile is at most one span high. It is turned a strip of columns at a time.
+template <class F>
+bool QuantizeTransposed(const Steps& steps, DType dtype, const Task& task, const Tile& tile) {
+  constexpr int64_t kStrip = kSpanStep;
+  // Rows a power of two apart would share a cache set.
+  constexpr int64_t kPitch = kSpan + kChunk;
+  struct alignas(64) Column {
+    float values[kPitch];
+  };
+  thread_local std::vector<Column> columns(kStrip);
+  SpanWriter<F> writer(steps, task, /*transposed=*/true);
+  const int64_t height = tile.row_end - tile.row;
+  for (int64_t first = tile.column; first < tile.column_end; first += kStrip) {
+    const int64_t width = std::min(kStrip, tile.column_end - first);
+    for (int64_t row = 0; row < RoundUp(height, kSpanStep); ++row) {
+      alignas(64) float line[kStrip] = {};
+      if (row < height) steps.widen(dtype, task.values.At(tile.row + row, first * SizeOf(dtype)), width, line);
+      for (int64_t i = 0; i < kStrip; ++i) columns[i].values[row] = line[i];
+    }
+    for (int64_t i = 0; i < width; ++i) writer.Write(columns[i].values, first + i, tile.row, height);
+  }
+  return writer.nonfinite();
+}
+
+// Clears the tiles of swizzled scales that are partly padding: the last of each row of tiles, and
+// the last row.
+void ClearSwizzlePadding(const Plane& scale, int64_t rows, int64_t columns) {
+  constexpr int64_t kTileBytes = int64_t{kSwizzleRows} * kSwizzleColumns;
+  const int64_t down = CeilDiv<int64_t>(rows, kSwizzleRows);
+  const int64_t across = CeilDiv<int64_t>(columns, kSwizzleColumns);
+  for (int64_t row = 0; row < down && across > 0; ++row) {
+    const int64_t first = (row + 1) * kSwizzleRows > rows ? 0 : columns / kSwizzleColumns;
+    std::memset(scale.At(row, first * kTileBytes), 0, (across - first) * kTileBytes);
+  }
+}
+
+}  // namespace
+
+void StartQuantize(const Kernel& kernel, const Task& task) {
+  if (kernel.format.is<Fp8Tensor>()) {
+    const ScaleContext context = ContextOf<Fp8Tensor>(task);
+    const FloatScale scale = FloatScale::For(context.tensor_amax, context);
+    std::memcpy(task.rowwise.scale.bytes, &scale.stored, sizeof(scale.stored));
+  }
+  if (!task.swizzled) return;
+  const int64_t region = kernel.format->region_columns;
+  if (kernel.orientation != Orientation::kTransposed) ClearSwizzlePadding(task.rowwise.scale, task.rows, task.columns / region);
+  if (kernel.orientation != Orientation::kRowwise) ClearSwizzlePadding(task.transposed.scale, task.columns, task.rows / region);
+}
+
+bool QuantizeTile(const Steps& steps, const Kernel& kernel, const Task& task, const Tile& tile) {
+  bool nonfinite = false;
+  VisitFormat(kernel.format, [&]<class F>(F) {
+    if (kernel.orientation != Orientation::kTransposed) nonfinite |= QuantizeRowwise<F>(steps, kernel.dtype, task, tile);
+    if constexpr (F::kTransposes) {
+      if (kernel.orientation != Orientation::kRowwise) nonfinite |= QuantizeTransposed<F>(steps, kernel.dtype, task, tile);
+    }
+  });
+  return nonfinite;
+}
+
+}  // namespace quantd::cpu

@@ -1,0 +1,43 @@
+// The CPU kernels. Each works on a tile: the share of a task that one thread takes at a time.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cpu/simd.h"
+#include "kernels/task.h"
+
+namespace quantd::cpu {
+
+// Elements from `row` and `column` up to `row_end` and `column_end`. It holds whole regions, but
+// for a region that spans the tensor.
+struct Tile {
+  int64_t row, row_end, column, column_end;
+};
+
+// With `task.context.software` these use the scalar arithmetic that the CUDA kernels share, in
+// place of the vector steps. Returns whether the tile holds a NaN or an infinity.
+bool QuantizeTile(const Steps& steps, const Kernel& kernel, const Task& task, const Tile& tile);
+void DequantizeTile(const Steps& steps, const Kernel& kernel, const Task& task, const Tile& tile);
+
+// Writes what no tile does: the padding of swizzled scales, and the scale of a whole tensor.
+void StartQuantize(const Kernel& kernel, const Task& task);
+
+// The F32 bits of the largest magnitude.
+uint32_t AmaxOfTile(const Steps& steps, DType dtype, const Task& task, const Tile& tile);
+TaskResult CompareTile(const Steps& steps, DType dtype, const Task& task, const Tile& tile);
+
+// Calls `visit(row, column, count)` for each span of the tile.
+template <class Visitor>
+void ForEachSpan(const Tile& tile, const Visitor& visit) {
+  for (int64_t row = tile.row; row < tile.row_end; ++row) {
+    for (int64_t column = tile.column; column < tile.column_end; column += kSpan) {
+      visit(row, column, Min(kSpan, tile.column_end - column));
+    }
+  }
+}
+
+// The elements of a span that share a scale.
+template <class F>
+inline constexpr int64_t kSpanRegion = F::kRegionColumns == kWhole ? kSpan : F::kRegionColumns;
+
+}  // namespace quantd::cpu

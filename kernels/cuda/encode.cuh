@@ -1,0 +1,116 @@
+// The steps that every quantize kernel shares once a chunk is in registers.
+#pragma once
+
+#include "kernels/cuda/access.cuh"
+#include "kernels/cuda/chunk.cuh"
+#include "kernels/cuda/convert.cuh"
+#include "kernels/cuda/entry.cuh"
+
+namespace quantd::cuda {
+
+// The rare options are calls, so that they cost the common path no registers.
+template <class E>
+__device__ __noinline__ ChunkCodes<E> CallPackInSoftware(ChunkValues values) {
+  return PackInSoftware<E>(values);
+}
+
+template <class E>
+__device__ __noinline__ ChunkCodes<E> CallPackStochastic(ChunkValues values, uint64_t seed, ElementIndices indices) {
+  return PackStochastic<E>(values, seed, indices);
+}
+
+static __device__ __noinline__ TwoLevelScale CallSearch(TwoLevelScale scale, ChunkValues values, float global_reciprocal) {
+  return scale.Search(values, {.global_reciprocal = global_reciprocal});
+}
+
+// Writes one of a task's two outputs. `row` and `chunk` are positions in that output.
+template <class F, bool kEveryOption, bool kTransposed = false>
+class Encoder {
+ public:
+  using Element = typename F::Element;
+  using Scale = typename F::Scale;
+  using Codes = ChunkCodes<Element>;
+  static constexpr int kCodeBytes = sizeof(Codes);
+
+  __device__ __forceinline__ explicit Encoder(const Task& task) : task_(task), context_(ContextOf<F>(task)) {
+    if (!kEveryOption) context_.software = false;
+  }
+
+  __device__ __forceinline__ const ScaleContext& context() const { return context_; }
+
+  __device__ __forceinline__ Scale ScaleFor(uint32_t amax) const {
+    const Scale scale = Scale::For(amax, context_);
+    if (!scale.finite) task_.result->nonfinite = 1;
+    return scale;
+  }
+
+  // The scale of a region that lies along a row, in adjacent lanes. The whole warp must call this.
+  template <DType kType>
+  __device__ __forceinline__ Scale ScaleAcrossLanes(const Chunk<kType>& values) const {
+    const Scale scale = ScaleFor(LaneMax<F::kRegionColumns / kChunk>(values.Amax()));
+    if constexpr (kEveryOption && kHasGlobalScale<F>) {
+      if (context_.rule == Rule::kSearch) {
+        return CallSearch(scale, Map(values, [](float x) { return x; }), context_.global_reciprocal);
+      }
+    }
+    return scale;
+  }
+
+  template <DType kType>
+  __device__ __forceinline__ Codes Encode(const Chunk<kType>& values, const Scale& scale, uint32_t row, uint32_t chunk) const {
+    if (!scale.finite) return {};
+    if (kEveryOption && task_.stochastic) {
+      return CallPackStochastic<Element>(Map(values, [&](float x) { return scale.Apply(x); }), task_.seed, Indices(row, chunk));
+    }
+    const ChunkValues scaled = Map(values, [&](float x) { return F::kFbgemm ? BreakTieAway(scale.Apply(x)) : scale.Apply(x); });
+    return context_.software ? CallPackInSoftware<Element>(scaled) : Pack<Element>(scaled);
+  }
+
+  __device__ __forceinline__ void StoreCodes(const Codes& codes, uint32_t row, uint32_t chunk, int count) const {
+    Vector vector{codes.word[0], codes.word[1]};
+    if constexpr (kCodeBytes == 16) vector = {codes.word[0], codes.word[1], codes.word[2], codes.word[3]};
+    Store<kCodeBytes>(planes().data.At(row, ChunkOffset<F>(chunk)), vector, count * Element::kStoredBits / 8);
+  }
+
+  // `row` and `column` count regions.
+  __device__ __forceinline__ void StoreScale(typename Scale::Stored stored, uint32_t row, uint32_t column) const {
+    uint8_t* to = ScaleAddress<F>(planes(), task_.swizzled, row, column);
+    if constexpr (sizeof(stored) == 4) {
+      Store<4>(to, {BitsOf(stored)});
+    } else {
+      *to = stored;
+    }
+  }
+
+  // All the steps, for a region that lies along a row. The whole warp must call this.
+  template <DType kType>
+  __device__ __forceinline__ void Write(const Chunk<kType>& values, uint32_t row, uint32_t chunk, int count) const {
+    constexpr int kLanes = F::kRegionColumns / kChunk;
+    const Scale scale = ScaleAcrossLanes(values);
+    if (count == 0) return;
+    if (chunk % kLanes == 0) StoreScale(scale.stored, row, chunk / kLanes);
+    StoreCodes(Encode(values, scale, row, chunk), row, chunk, F::kRagged ? count : kChunk);
+  }
+
+ private:
+  template <DType kType, class Function>
+  static __device__ __forceinline__ ChunkValues Map(const Chunk<kType>& values, Function function) {
+    ChunkValues mapped;
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) mapped.at[i] = function(values[i]);
+    return mapped;
+  }
+
+  __device__ __forceinline__ const QuantizedPlanes& planes() const { return kTransposed ? task_.transposed : task_.rowwise; }
+
+  __device__ __forceinline__ ElementIndices Indices(uint32_t row, uint32_t chunk) const {
+    const uint64_t row_stride = kTransposed ? 1 : task_.index_pitch;
+    const uint64_t stride = kTransposed ? task_.index_pitch : 1;
+    return {task_.first_index + row * row_stride + uint64_t{chunk} * kChunk * stride, stride};
+  }
+
+  const Task& task_;
+  ScaleContext context_;
+};
+
+}  // namespace quantd::cuda

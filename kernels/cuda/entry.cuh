@@ -1,0 +1,107 @@
+// Turns the body of a kernel into its two entry points.
+//
+// A body has kThreads, a host function Plan that lays a task over blocks, and a device function
+// Run<kEveryOption>(task, grid, block). It may set kSharedBytes and kMinBlocks.
+#pragma once
+
+#include "kernels/cuda/launch.h"
+
+namespace quantd::cuda {
+
+inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
+
+struct BodyDefaults {
+  static constexpr int kThreads = 256;
+  static constexpr int kSharedBytes = 0;
+  // Blocks that must fit on a multiprocessor, which bounds the registers. A memory-bound kernel
+  // on Hopper needs about 48 KiB of loads in flight on each.
+  static constexpr int kMinBlocks = 1;
+};
+
+// Ada and consumer Blackwell hold 1536 threads, and the others 2048.
+constexpr int FittingBlocks(int threads, int wanted) {
+#if defined(__CUDA_ARCH__) && (__CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200)
+  return Min(wanted, 1536 / threads);
+#else
+  return Min(wanted, 2048 / threads);
+#endif
+}
+
+template <class Body>
+__global__ void __launch_bounds__(Body::kThreads, FittingBlocks(Body::kThreads, Body::kMinBlocks))
+    RunOne(const __grid_constant__ PlannedTask planned) {
+  Body::template Run<false>(planned.task, planned.grid, blockIdx.x);
+}
+
+// The index of the task that owns this block. Each lane tests one boundary, twice over.
+__device__ __forceinline__ int FindTask(const Batch& batch) {
+  const int lane = threadIdx.x % 32;
+  const auto ended = [&](int index) {
+    const bool before = index < batch.count && __ldg(batch.ends + index) <= blockIdx.x;
+    return __popc(__ballot_sync(kAllLanes, before));
+  };
+  const int first = batch.count > 32 ? ended(lane * 32 + 31) * 32 : 0;
+  return first + ended(first + lane);
+}
+
+template <class Body>
+__global__ void __launch_bounds__(Body::kThreads, FittingBlocks(Body::kThreads, Min(Body::kMinBlocks, 6)))
+    RunMany(const Batch batch) {
+  const int index = FindTask(batch);
+  const PlannedTask& __restrict__ planned = batch.tasks[index];
+  const uint32_t first = index == 0 ? 0 : __ldg(batch.ends + index - 1);
+  Body::template Run<true>(planned.task, planned.grid, blockIdx.x - first);
+}
+
+template <class Body>
+KernelEntry EntryOf() {
+  return {reinterpret_cast<const void*>(RunOne<Body>), reinterpret_cast<const void*>(RunMany<Body>),
+          Body::Plan, Body::kThreads, Body::kSharedBytes};
+}
+
+// The entry of Body<Leading..., dtype>.
+template <template <class, DType> class Body, class F>
+KernelEntry EntryFor(DType dtype) {
+  if (dtype == DType::kBf16) return EntryOf<Body<F, DType::kBf16>>();
+  if (dtype == DType::kF16) return EntryOf<Body<F, DType::kF16>>();
+  return EntryOf<Body<F, DType::kF32>>();
+}
+
+// A grid whose rows are cut into units of `unit` elements.
+inline Grid GridOfUnits(const Task& task, int unit) {
+  return {.rows = static_cast<uint32_t>(task.rows),
+          .whole_units = static_cast<uint32_t>(task.columns / unit),
+          .tail = static_cast<uint32_t>(task.columns % unit)};
+}
+
+// How many of the `kUnit` elements of a unit lie inside the matrix.
+template <int kUnit>
+__device__ __forceinline__ int ElementsIn(const Grid& grid, uint32_t row, uint32_t unit) {
+  if (row >= grid.rows || unit > grid.whole_units) return 0;
+  return unit < grid.whole_units ? kUnit : grid.tail;
+}
+
+// The largest `value` among each run of `kLanes` lanes. The whole warp must call this.
+template <int kLanes>
+__device__ __forceinline__ uint32_t LaneMax(uint32_t value) {
+  if constexpr (kLanes == 32) {
+    return __reduce_max_sync(kAllLanes, value);
+  } else {
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) value = Max(value, __shfl_xor_sync(kAllLanes, value, step));
+  return value;
+  }
+}
+
+// The largest `value` among each run of `warps` warps, a power of two. The whole block must call
+// this, and only once.
+__device__ __forceinline__ uint32_t WarpsMax(uint32_t value, int warps) {
+  __shared__ uint32_t of_warp[32];
+  const int warp = threadIdx.x / 32;
+  value = LaneMax<32>(value);
+  if (threadIdx.x % 32 == 0) of_warp[warp] = value;
+  __syncthreads();
+  return LaneMax<32>(of_warp[(warp & -warps) + (threadIdx.x & (warps - 1))]);
+}
+
+}  // namespace quantd::cuda

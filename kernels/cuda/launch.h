@@ -1,0 +1,81 @@
+// The CUDA kernels, as plain C++ sees them.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "kernels/task.h"
+
+namespace quantd::cuda {
+
+// Divides 32-bit numbers by a fixed one with two multiplications.
+struct Divisor {
+  uint32_t value = 1;
+  uint64_t reciprocal = ~uint64_t{0};
+
+  static Divisor Of(int64_t value) {
+    const auto nonzero = static_cast<uint32_t>(Max<int64_t>(value, 1));
+    return {nonzero, ~uint64_t{0} / nonzero};
+  }
+
+  // For n below 2^32 - 1.
+  QD_SHARED uint32_t Divide(uint32_t n) const {
+    const uint64_t low = (reciprocal & 0xFFFFFFFF) * (n + 1);
+    return static_cast<uint32_t>(((reciprocal >> 32) * (n + 1) + (low >> 32)) >> 32);
+  }
+};
+
+// How one task is laid over thread blocks. Each kernel says what it keeps in `across`.
+struct Grid {
+  uint32_t blocks = 0;
+  Divisor across;
+  uint32_t rows = 0;
+  // A row has `whole_units` full units of a thread's work, then `tail` elements.
+  uint32_t whole_units = 0;
+  uint32_t tail = 0;
+  // The blocks before those that only write the padding of swizzled scales.
+  uint32_t work_blocks = 0;
+  uint32_t lanes_log2 = 0;
+};
+
+struct PlannedTask {
+  Task task;
+  Grid grid;
+};
+
+// Two rounds of a warp's 32 lanes find a block's task among this many.
+inline constexpr int kMaxBatch = 1024;
+
+// Tasks in device memory. Task i has the blocks from ends[i - 1] up to ends[i].
+struct Batch {
+  const PlannedTask* tasks;
+  const uint32_t* ends;
+  int count;
+};
+
+// A kernel has two entry points. `one` takes a PlannedTask by value and has no rare options, which
+// keeps it lean. `many` takes a Batch, and does everything.
+struct KernelEntry {
+  const void* one = nullptr;
+  const void* many = nullptr;
+  Grid (*plan)(const Task&) = nullptr;
+  int threads = 0;
+  int shared_bytes = 0;
+};
+
+// Whether a task uses an option that only the `many` entry point has.
+inline bool NeedsEveryOption(const Kernel& kernel, const Task& task) {
+  if (task.context.software) return true;
+  if (kernel.op == Op::kDequantize) return task.context.global_divides || task.amax_in_result;
+  return kernel.op == Op::kQuantize && (task.stochastic || task.context.rule == Rule::kSearch);
+}
+
+KernelEntry QuantizeEntry(const Kernel& kernel);
+KernelEntry TransposeEntry(const Kernel& kernel);
+KernelEntry DequantizeEntry(const Kernel& kernel);
+// kAmax and kCompare.
+KernelEntry ReduceEntry(const Kernel& kernel);
+KernelEntry TrafficEntry(const Kernel& kernel);
+
+}  // namespace quantd::cuda

@@ -1,0 +1,220 @@
+// How each family of formats turns a region's largest magnitude into a scale.
+//
+// A scale type has:
+//   Stored                 the type in memory
+//   For(amax, context)     the scale of a region, from the F32 bits of its largest magnitude
+//   stored, finite         what is written; whether the region's elements are encoded at all
+//   factor, kDivides       elements are multiplied by `factor`, or with kDivides divided by it
+//   Apply(x)               that step
+//   Value(stored, context) what a decoded element is multiplied by
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+#include "kernels/bits.h"
+#include "kernels/element.h"
+#include "kernels/pack.h"
+
+namespace quantd {
+
+enum class Rule : uint8_t { kNone, kFloor, kCeil, kEven, kRceil, kNearest, kAmax, kSearch };
+
+// What an F32 scale is rounded up to before the elements are divided by it.
+enum class ScaleRounding : uint8_t { kNone, kPowerOfTwo, kBf16, kF16 };
+
+// Everything outside a region that its scale depends on.
+struct ScaleContext {
+  Rule rule = Rule::kNone;
+  ScaleRounding rounding = ScaleRounding::kNone;
+  // Use no conversion instruction.
+  bool software = false;
+  // Dequantize only: `global` holds 1/g, and block scales are divided by it.
+  bool global_divides = false;
+  float amax_cap = std::numeric_limits<float>::infinity();
+  // The tensor's largest magnitude, and the NVFP4 global scale with its reciprocal.
+  uint32_t tensor_amax = 0;
+  float global = 1;
+  float global_reciprocal = 1;
+
+  QD_SHARED void SetGlobal(float g) {
+    global = g;
+    global_reciprocal = 1 / g;
+  }
+};
+
+inline constexpr float kMinGlobalScale = 0x1p-120F;
+
+// The NVFP4 global scale. The search leaves room for block scales above the amax rule's.
+QD_SHARED float GlobalScaleFor(uint32_t tensor_amax, Rule rule) {
+  if (!IsFinite(tensor_amax)) return FloatFrom(kQuietNanBits);
+  const float g = FloatFrom(tensor_amax) / (rule == Rule::kSearch ? 1536.0F : 2688.0F);
+  return g < kMinGlobalScale ? 1.0F : g;
+}
+
+QD_SHARED float RoundScaleUp(float scale, ScaleRounding rounding) {
+  const auto keep_top = [scale](uint32_t dropped) {
+    return FloatFrom((BitsOf(scale) + dropped) & ~dropped);
+  };
+  if (rounding == ScaleRounding::kNone) return scale;
+  if (rounding == ScaleRounding::kPowerOfTwo) return keep_top(0x7FFFFF);
+  if (rounding == ScaleRounding::kBf16) return keep_top(0xFFFF);
+  if (scale < 0x1p-14F) return ceilf(scale * 0x1p24F) * 0x1p-24F;
+  return Min(keep_top(0x1FFF), 65504.0F);
+}
+
+// The FP8 formats: an F32 that maps the largest magnitude to 448.
+struct FloatScale {
+  using Stored = float;
+  static constexpr bool kDivides = true;
+  Stored stored;
+  bool finite;
+  float factor;
+  float reciprocal;
+
+  static QD_SHARED FloatScale For(uint32_t amax, const ScaleContext& context) {
+    const float capped = Max(Min(FloatFrom(amax), context.amax_cap), 1e-12F);
+    const float scale = RoundScaleUp(capped / E4M3::kLargest, context.rounding);
+    return {IsFinite(amax) ? scale : FloatFrom(kQuietNanBits), IsFinite(amax), scale, 1 / scale};
+  }
+
+  // Gives the code that a true division gives, for three multiplications. The remainder is formed
+  // negated so that a zero keeps its sign; the clamp keeps an overflow from becoming NaN.
+  QD_SHARED float Apply(float x) const {
+    const float estimate = ClampMagnitude(x * reciprocal, 1024);
+    return fmaf(-fmaf(estimate, factor, -x), reciprocal, estimate);
+  }
+
+  static QD_SHARED float Value(Stored stored, const ScaleContext& /*context*/) { return stored; }
+};
+
+// The smallest power of two that is at least `x`, as an E8M0 code.
+QD_SHARED uint32_t CeilToE8m0(float x, [[maybe_unused]] bool software) {
+#if defined(__CUDA_ARCH_FAMILY_SPECIFIC__) && __CUDA_ARCH__ >= 1000
+  if (!software) {
+    uint16_t pair;
+    asm("cvt.rp.satfinite.ue8m0x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+    return pair & 0xFF;
+  }
+#endif
+  return BitsOf(x) <= 0x400000 ? 0 : (BitsOf(x) + 0x7FFFFF) >> 23;
+}
+
+// A power of two, whose exponent `Exponent::Of` chooses.
+template <class Exponent>
+struct E8m0Scale {
+  using Stored = uint8_t;
+  static constexpr bool kDivides = false;
+  Stored stored;
+  bool finite;
+  float factor;
+
+  static QD_SHARED E8m0Scale For(uint32_t amax, const ScaleContext& context) {
+    const uint32_t code = Exponent::Of(amax, context);
+    return {static_cast<Stored>(IsFinite(amax) ? code : 255), IsFinite(amax),
+            FloatFrom((254 - code) << 23)};
+  }
+
+  QD_SHARED float Apply(float x) const { return x * factor; }
+
+  static QD_SHARED float Value(Stored stored, const ScaleContext& /*context*/) {
+    // The end codes, 2^-127 and NaN, are the two with the top mantissa bit set.
+    return FloatFrom((uint32_t{stored} << 23) | (stored == 0 || stored == 255 ? 0x400000 : 0));
+  }
+};
+
+// The exponent of `amax + bump`, less E's largest exponent.
+template <class E>
+QD_SHARED uint32_t SharedExponent(uint32_t amax, uint32_t bump) {
+  return Max(static_cast<int>((amax + bump) >> 23) - E::kMaxExponent, 0);
+}
+
+template <class E>
+struct MxExponent {
+  static QD_SHARED uint32_t Of(uint32_t amax, const ScaleContext& context) {
+    if (context.rule == Rule::kRceil) {
+      return CeilToE8m0(FloatFrom(amax) * (1 / E::kLargest), context.software);
+    }
+    const uint32_t even = context.rule == Rule::kEven ? 1U << (22 - E::kMantissaBits) : 0;
+    return SharedExponent<E>(amax, context.rule == Rule::kCeil ? 0x7FFFFF : even);
+  }
+};
+
+struct Mx4Exponent {
+  static QD_SHARED uint32_t Of(uint32_t amax, const ScaleContext& context) {
+    uint32_t bump = 0;
+    if (context.rule == Rule::kEven) bump = 0x1FFFFF;
+    if (context.rule == Rule::kNearest) bump = 0x4AFB0C;
+    if (context.rule == Rule::kCeil) bump = 0x7FFFFF;
+    return Min(SharedExponent<E2M1>(amax, bump), 252U);
+  }
+};
+
+// NVFP4: an E4M3 block scale under an F32 global one. The order of operations is part of the
+// format.
+struct TwoLevelScale {
+  using Stored = uint8_t;
+  static constexpr bool kDivides = false;
+  // The codes that the search tries, relative to the amax rule's.
+  static constexpr int kSearchBelow = 2, kSearchAbove = 6;
+  Stored stored;
+  bool finite;
+  float factor;
+
+  static QD_SHARED TwoLevelScale For(uint32_t amax, const ScaleContext& context) {
+    const bool finite = IsFinite(Max(amax, BitsOf(context.global)));
+    const float ideal = FloatFrom(amax) / E2M1::kLargest / context.global;
+    // The clamped value is a normal E4M3, so rounding it is plain integer work.
+    const uint32_t bits = Min(Max(BitsOf(ideal), kMinNormalBits<E4M3>), BitsOf(E4M3::kLargest));
+    const uint32_t rounded = (bits + 0x7FFFF + ((bits >> 20) & 1)) & 0xFFF00000;
+    const uint32_t code = (rounded >> 20) - (120 << 3);
+    return {static_cast<Stored>(finite ? code : kE4m3Nan), finite,
+            context.global_reciprocal / FloatFrom(rounded)};
+  }
+
+  static QD_SHARED TwoLevelScale FromCode(uint32_t code, const ScaleContext& context) {
+    return {static_cast<Stored>(code), true, context.global_reciprocal / Decode<E4M3>(code)};
+  }
+
+  // The offset of the search's nth candidate: 0, -1, 1, -2, 2, 3, ... Ties keep the earlier.
+  static QD_SHARED int SearchOffset(int n) {
+    if (n > 2 * kSearchBelow) return n - kSearchBelow;
+    return n % 2 == 1 ? -(n + 1) / 2 : n / 2;
+  }
+
+  // The nearby scale that leaves `block` the least squared error. The error is measured in units
+  // of the global scale, where it cannot underflow, and summed from the first element to the last.
+  QD_SHARED TwoLevelScale Search(const ChunkValues& block, const ScaleContext& context) const {
+    TwoLevelScale best = *this;
+    float least = FloatFrom(kInfinityBits);
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+    for (int n = 0; finite && n <= kSearchBelow + kSearchAbove; ++n) {
+      const uint32_t code = Min<uint32_t>(stored + SearchOffset(n), E4M3::kLargestCode);
+      const TwoLevelScale candidate = FromCode(code, context);
+      const float scale = Decode<E4M3>(code);
+      float error = 0;
+      QD_UNROLL
+      for (const float x : block.at) {
+        const float restored = RoundMagnitude<E2M1>(candidate.Apply(fabsf(x))) * scale;
+        const float difference = fabsf(x) * context.global_reciprocal - restored;
+        error += difference * difference;
+      }
+      if (error < least) {
+        least = error;
+        best = candidate;
+      }
+    }
+    return best;
+  }
+
+  QD_SHARED float Apply(float x) const { return x * factor; }
+
+  static QD_SHARED float Value(Stored stored, const ScaleContext& context) {
+    const float scale = Decode<E4M3>(stored);
+    return context.global_divides ? scale / context.global : scale * context.global;
+  }
+};
+
+}  // namespace quantd

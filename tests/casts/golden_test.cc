@@ -1,0 +1,47 @@
+// The bytes that torchao, MSLK and FBGEMM give. tests/data/README.md describes the file.
+#include "absl/strings/str_split.h"
+#include "client/checkpoint/safetensors.h"
+#include "tests/casts/harness.h"
+
+namespace quantd {
+namespace {
+
+struct Golden {
+  File file = File::OpenToRead("tests/data/casts.safetensors").value();
+  Header header = ReadHeader(file).value();
+
+  Bytes Read(const TensorEntry& tensor) const {
+    Bytes bytes(tensor.bytes);
+    EXPECT_OK(file.Read(tensor.offset, tensor.bytes, bytes.data()));
+    return bytes;
+  }
+};
+
+TEST_P(CastTest, GivesEveryGoldenTensor) {
+  const Golden golden;
+  int compared = 0;
+  for (const TensorEntry& expected : golden.header.tensors) {
+    const std::vector<std::string> path = absl::StrSplit(expected.name, '/');
+    if (path[0] == "input") continue;
+    SCOPED_TRACE(expected.name);
+    const TensorEntry& input = *golden.header.Find("input/" + path[1]);
+    const Format format = Named(path[0]);
+    const std::string& part = path[2];
+    const HostCast job = Run({{{Op::kQuantize, format, WideType(input.dtype).value_or(DType::kF32)}, Window::OfShape(input.shape).value(), {.swizzled = part == "scale_swizzled"}},
+                              {golden.Read(input)}});
+    Bytes found = job.parts[part == "data" ? kData : kScale];
+    const float global_scale = job.cast.GlobalScale(job.result);
+    if (part == "global_scale") found = oracle::Store("f32", {global_scale});
+    if (part == "dequantized") {
+      found = Run(Dequantizing(format, DType::kF32, Window::OfShape(expected.shape).value(), {job.parts[kData], job.parts[kScale], global_scale})).parts[kValues];
+    }
+    EXPECT_TRUE(SameBytes(found, golden.Read(expected)));
+    // This is also what vouches for the oracle.
+    EXPECT_TRUE(MatchesOracle(job));
+    ++compared;
+  }
+  EXPECT_EQ(compared, 401);
+}
+
+}  // namespace
+}  // namespace quantd
