@@ -14,8 +14,9 @@
 namespace quantd {
 
 absl::Status ErrnoStatus(int error, const std::filesystem::path& path) {
-  const bool callers = error == ENOENT || error == EACCES || error == ENOTDIR || error == EISDIR || error == EEXIST ||
-                       error == ELOOP || error == ENAMETOOLONG || error == EROFS || error == EPERM;
+  const bool callers = error == ENOENT || error == EACCES || error == ENOTDIR || error == EISDIR ||
+                       error == EEXIST || error == ELOOP || error == ENAMETOOLONG ||
+                       error == EROFS || error == EPERM;
   return {callers ? absl::StatusCode::kInvalidArgument : absl::StatusCode::kInternal,
           absl::StrCat(path.native(), ": ", std::generic_category().message(error))};
 }
@@ -43,7 +44,9 @@ absl::StatusOr<File> File::OpenToRead(const std::filesystem::path& path) {
   return file;
 }
 
-absl::StatusOr<File> File::Create(const std::filesystem::path& path) { return Open(path, O_RDWR | O_CREAT | O_EXCL); }
+absl::StatusOr<File> File::Create(const std::filesystem::path& path) {
+  return Open(path, O_RDWR | O_CREAT | O_EXCL);
+}
 
 absl::StatusOr<struct stat> File::Stat() const {
   struct stat status{};
@@ -53,7 +56,8 @@ absl::StatusOr<struct stat> File::Stat() const {
 
 absl::Status File::Read(int64_t offset, int64_t bytes, void* to) const {
   for (int64_t done = 0; done < bytes;) {
-    const ssize_t count = pread(descriptor_, static_cast<char*>(to) + done, bytes - done, offset + done);
+    const ssize_t count =
+        pread(descriptor_, static_cast<char*>(to) + done, bytes - done, offset + done);
     if (count == 0) return Invalid(path_.native(), ": the file ends before byte ", offset + bytes);
     if (count < 0 && errno != EINTR) return ErrnoStatus(errno, path_);
     if (count > 0) done += count;
@@ -63,7 +67,8 @@ absl::Status File::Read(int64_t offset, int64_t bytes, void* to) const {
 
 absl::Status File::Write(int64_t offset, int64_t bytes, const void* from) const {
   for (int64_t done = 0; done < bytes;) {
-    const ssize_t count = pwrite(descriptor_, static_cast<const char*>(from) + done, bytes - done, offset + done);
+    const ssize_t count =
+        pwrite(descriptor_, static_cast<const char*>(from) + done, bytes - done, offset + done);
     if (count < 0 && errno != EINTR) return ErrnoStatus(errno, path_);
     if (count > 0) done += count;
   }
@@ -79,10 +84,15 @@ absl::Status File::Sync() const {
   return fsync(descriptor_) == 0 || errno == EINVAL ? absl::OkStatus() : ErrnoStatus(errno, path_);
 }
 
+absl::Status File::Close() {
+  return close(std::exchange(descriptor_, -1)) == 0 ? absl::OkStatus() : ErrnoStatus(errno, path_);
+}
+
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, int64_t max_bytes) {
   QD_ASSIGN_OR_RETURN(const File file, File::OpenToRead(path));
   QD_ASSIGN_OR_RETURN(const struct stat status, file.Stat());
-  if (status.st_size > max_bytes) return Invalid(path.native(), ": ", status.st_size, " bytes is over the limit of ", max_bytes);
+  if (status.st_size > max_bytes)
+    return Invalid(path.native(), ": ", status.st_size, " bytes is over the limit of ", max_bytes);
   std::string content(status.st_size, '\0');
   QD_RETURN_IF_ERROR(file.Read(0, status.st_size, content.data()));
   return content;
@@ -95,7 +105,8 @@ absl::Status ReplaceFile(const std::filesystem::path& path, std::string_view con
   const File file(descriptor, path);
   absl::Status status = file.Write(0, std::ssize(content), content.data());
   status.Update(file.Sync());
-  if (status.ok() && std::rename(temporary.c_str(), path.c_str()) != 0) status = ErrnoStatus(errno, path);
+  if (status.ok() && std::rename(temporary.c_str(), path.c_str()) != 0)
+    status = ErrnoStatus(errno, path);
   if (!status.ok()) unlink(temporary.c_str());
   return status;
 }

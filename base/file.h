@@ -22,7 +22,8 @@ absl::Status ErrnoStatus(int error, const std::filesystem::path& path);
 class File {
  public:
   File() = default;
-  File(int descriptor, std::filesystem::path path) : descriptor_(descriptor), path_(std::move(path)) {}
+  File(int descriptor, std::filesystem::path path)
+      : descriptor_(descriptor), path_(std::move(path)) {}
   File(File&& other) noexcept { *this = std::move(other); }
   File& operator=(File&& other) noexcept;
   ~File();
@@ -43,11 +44,16 @@ class File {
   absl::Status Write(int64_t offset, int64_t bytes, const void* from) const;
   absl::Status Resize(int64_t bytes) const;
   absl::Status Sync() const;
+  absl::Status Close();
 
  private:
   int descriptor_ = -1;
   std::filesystem::path path_;
 };
+
+inline int64_t ModifiedNs(const struct stat& status) {
+  return status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec;
+}
 
 // Refuses a file that is larger than `max_bytes`.
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, int64_t max_bytes);

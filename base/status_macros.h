@@ -12,7 +12,8 @@
     if (absl::Status qd_status = (__VA_ARGS__); !qd_status.ok()) return qd_status; \
   } while (false)
 
-#define QD_ASSIGN_OR_RETURN(lhs, ...) QD_ASSIGN_IMPL(QD_CONCAT(qd_or_, __COUNTER__), lhs, __VA_ARGS__)
+#define QD_ASSIGN_OR_RETURN(lhs, ...) \
+  QD_ASSIGN_IMPL(QD_CONCAT(qd_or_, __COUNTER__), lhs, __VA_ARGS__)
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `lhs` may be a declaration.
 #define QD_ASSIGN_IMPL(temporary, lhs, ...)                  \

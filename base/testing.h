@@ -19,12 +19,16 @@ const absl::Status& StatusOf(const absl::StatusOr<T>& result) {
 }
 
 // Matches a status, or a StatusOr, by its code and a part of its message.
-MATCHER_P2(Fails, code, text, absl::StrCat("fails with ", absl::StatusCodeToString(code), " and \"", text, "\"")) {
+MATCHER_P2(Fails, code, text,
+           absl::StrCat("fails with ", absl::StatusCodeToString(code), " and \"", text, "\"")) {
   *result_listener << "whose status is " << StatusOf(arg);
-  return StatusOf(arg).code() == code && StatusOf(arg).message().find(text) != std::string_view::npos;
+  return StatusOf(arg).code() == code &&
+         StatusOf(arg).message().find(text) != std::string_view::npos;
 }
 
-inline auto IsRefused(const std::string& text) { return Fails(absl::StatusCode::kInvalidArgument, text); }
+inline auto IsRefused(const std::string& text) {
+  return Fails(absl::StatusCode::kInvalidArgument, text);
+}
 
 // A new folder that is removed with this object.
 class TemporaryFolder {
@@ -48,7 +52,8 @@ class TemporaryFolder {
 
 #define ASSERT_OK(...) ASSERT_EQ(::quantd::StatusOf(__VA_ARGS__), absl::OkStatus())
 #define EXPECT_OK(...) EXPECT_EQ(::quantd::StatusOf(__VA_ARGS__), absl::OkStatus())
-#define ASSERT_OK_AND_ASSIGN(lhs, ...) QD_ASSERT_ASSIGN_IMPL(QD_CONCAT(qd_or_, __COUNTER__), lhs, __VA_ARGS__)
+#define ASSERT_OK_AND_ASSIGN(lhs, ...) \
+  QD_ASSERT_ASSIGN_IMPL(QD_CONCAT(qd_or_, __COUNTER__), lhs, __VA_ARGS__)
 // NOLINTBEGIN(bugprone-macro-parentheses): `lhs` may be a declaration.
 #define QD_ASSERT_ASSIGN_IMPL(temporary, lhs, ...) \
   auto temporary = (__VA_ARGS__);                  \

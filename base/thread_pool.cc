@@ -52,6 +52,18 @@ void ThreadPool::For(int64_t count, const std::function<void(int64_t)>& body) {
   helper_left_.wait(lock, [&] { return loop.helpers == 0; });
 }
 
+absl::Status ThreadPool::ForUntilError(int64_t count,
+                                       const std::function<absl::Status(int64_t)>& body) {
+  std::atomic<bool> failed = false;
+  absl::Status first;
+  For(count, [&](int64_t index) {
+    if (failed) return;
+    const absl::Status status = body(index);
+    if (!status.ok() && !failed.exchange(true)) first = status;
+  });
+  return first;
+}
+
 void ThreadPool::Work() {
   std::unique_lock lock(mutex_);
   while (true) {

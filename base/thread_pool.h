@@ -8,6 +8,8 @@
 #include <thread>
 #include <vector>
 
+#include "absl/status/status.h"
+
 namespace quantd {
 
 // The cores that this process may run on.
@@ -26,6 +28,8 @@ class ThreadPool {
 
   // Calls `body` with each index below `count`, and returns when all the calls have.
   void For(int64_t count, const std::function<void(int64_t)>& body);
+  // The same, but no call starts after one has failed. Returns the first failure.
+  absl::Status ForUntilError(int64_t count, const std::function<absl::Status(int64_t)>& body);
 
  private:
   struct Loop;

@@ -19,20 +19,26 @@ Extent Measure(const Cast& cast, Part part, int64_t rows, int64_t columns) {
   const FormatInfo& format = cast.kernel.format.info();
   if (part == kValues) return {rows, columns * SizeOf(cast.kernel.dtype)};
   if (IsTransposed(part)) std::swap(rows, columns);
-  const auto regions = [](int64_t n, int64_t side) { return side == kWhole ? 1 : CeilDiv(n, side); };
+  const auto regions = [](int64_t n, int64_t side) {
+    return side == kWhole ? 1 : CeilDiv(n, side);
+  };
   const int64_t across = regions(columns, format.region_columns);
   if (part == kData || part == kTransposedData) {
-    return {rows, format.inline_scales ? across * kInlineGroupBytes : columns * format.element_bits / 8};
+    return {rows,
+            format.inline_scales ? across * kInlineGroupBytes : columns * format.element_bits / 8};
   }
   if (cast.options.swizzled) {
-    return {regions(rows, kSwizzleRows), regions(across, kSwizzleColumns) * kSwizzleRows * kSwizzleColumns};
+    return {regions(rows, kSwizzleRows),
+            regions(across, kSwizzleColumns) * kSwizzleRows * kSwizzleColumns};
   }
   return {regions(rows, format.region_rows), across * format.scale_bytes};
 }
 
-absl::Status CheckAxis(std::string_view axis, int64_t total, int64_t start, int64_t count, int64_t step) {
+absl::Status CheckAxis(std::string_view axis, int64_t total, int64_t start, int64_t count,
+                       int64_t step) {
   if (start < 0 || count < 0 || start > total || count > total - start) {
-    return Invalid("the window's ", count, " ", axis, " from ", start, " lie outside the tensor's ", total);
+    return Invalid("the window's ", count, " ", axis, " from ", start, " lie outside the tensor's ",
+                   total);
   }
   if (step == 0) return count == total ? absl::OkStatus() : Invalid("this format needs whole rows");
   if (start % step != 0 || (count % step != 0 && start + count != total)) {
@@ -50,7 +56,8 @@ absl::Status CheckShape(const Cast& cast) {
   }
   const Cast::Alignment step = cast.WindowAlignment();
   QD_RETURN_IF_ERROR(CheckAxis("rows", window.total_rows, window.row, window.rows, step.rows));
-  QD_RETURN_IF_ERROR(CheckAxis("columns", window.total_columns, window.column, window.columns, step.columns));
+  QD_RETURN_IF_ERROR(
+      CheckAxis("columns", window.total_columns, window.column, window.columns, step.columns));
   const int64_t padded = RoundUp<int64_t>(std::max<int64_t>(window.columns, 1), 128);
   if (std::max<int64_t>(window.rows, 1) > kMaxCastElements / padded) {
     return Invalid(window.rows, "x", window.columns, " is over the limit of ", kMaxCastElements,
@@ -59,7 +66,8 @@ absl::Status CheckShape(const Cast& cast) {
   const FormatInfo& format = cast.kernel.format.info();
   if (cast.kernel.op == Op::kAmax || format.ragged) return absl::OkStatus();
   if (cast.Uses(kData) && window.total_columns % format.region_columns != 0) {
-    return Invalid(window.total_columns, " columns are not a multiple of the ", format.name, " block, ", format.region_columns);
+    return Invalid(window.total_columns, " columns are not a multiple of the ", format.name,
+                   " block, ", format.region_columns);
   }
   if (cast.Uses(kTransposedData) && window.total_rows % format.region_columns != 0) {
     return Invalid(window.total_rows, " rows are not a multiple of the ", format.name, " block, ",
@@ -74,10 +82,12 @@ absl::Status CheckQuantizeOptions(const Cast& cast) {
   if (options.amax && !format.uses_tensor_amax) return Invalid(format.name, " takes no amax");
   if (options.amax && *options.amax < 0) return Invalid("amax is negative");
   if (options.amax && options.global_scale) return Invalid("give amax or global_scale, not both");
-  if (options.global_scale && !(std::isfinite(*options.global_scale) && *options.global_scale >= kMinGlobalScale)) {
+  if (options.global_scale &&
+      !(std::isfinite(*options.global_scale) && *options.global_scale >= kMinGlobalScale)) {
     return Invalid("global_scale must be finite and at least 2^-120, not ", *options.global_scale);
   }
-  if ((options.amax_cap || options.scale_rounding != ScaleRounding::kNone) && !format.float_scales()) {
+  if ((options.amax_cap || options.scale_rounding != ScaleRounding::kNone) &&
+      !format.float_scales()) {
     return Invalid("amax_cap and scale_rounding are for the fp8 formats, not ", format.name);
   }
   if (options.amax_cap && !(*options.amax_cap > 0)) return Invalid("amax_cap must be positive");
@@ -90,11 +100,13 @@ absl::Status CheckQuantizeOptions(const Cast& cast) {
 absl::Status CheckOptions(const Cast& cast) {
   if (cast.kernel.op == Op::kAmax) return absl::OkStatus();
   const FormatInfo& format = cast.kernel.format.info();
-  if (cast.options.swizzled && !format.swizzles()) return Invalid(format.name, " has no swizzled scale layout");
+  if (cast.options.swizzled && !format.swizzles())
+    return Invalid(format.name, " has no swizzled scale layout");
   if (cast.kernel.orientation != Orientation::kRowwise && !format.transposes) {
     return Invalid(format.name, " has no transposed output");
   }
-  if (cast.options.global_scale && !format.has_global_scale) return Invalid(format.name, " has no global scale");
+  if (cast.options.global_scale && !format.has_global_scale)
+    return Invalid(format.name, " has no global scale");
   if (cast.kernel.op == Op::kQuantize) return CheckQuantizeOptions(cast);
   if (format.has_global_scale && !cast.options.global_scale) {
     return Invalid(format.name, " cannot be dequantized without its global scale");
@@ -109,7 +121,8 @@ absl::StatusOr<Window> Window::OfShape(std::span<const int64_t> shape) {
   int64_t rows = 1;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     const int64_t size = std::max<int64_t>(shape[axis], 1);
-    if (shape[axis] < 0 || size > kMaxTensorElements / nonzero) return Invalid("the shape is negative or too large");
+    if (shape[axis] < 0 || size > kMaxTensorElements / nonzero)
+      return Invalid("the shape is negative or too large");
     nonzero *= size;
     if (axis + 1 < shape.size()) rows *= shape[axis];
   }
@@ -117,7 +130,8 @@ absl::StatusOr<Window> Window::OfShape(std::span<const int64_t> shape) {
 }
 
 std::string_view NameOf(Part part) {
-  constexpr PerPart<std::string_view> kNames = {"values", "data", "scale", "transposed_data", "transposed_scale"};
+  constexpr PerPart<std::string_view> kNames = {"values", "data", "scale", "transposed_data",
+                                                "transposed_scale"};
   return kNames[part];
 }
 
@@ -129,7 +143,8 @@ absl::Status Cast::Check() const {
 bool Cast::Uses(Part part) const {
   if (part == kValues) return true;
   if (kernel.op == Op::kAmax || (part == kScale && kernel.format->inline_scales)) return false;
-  return kernel.orientation != (IsTransposed(part) ? Orientation::kRowwise : Orientation::kTransposed);
+  return kernel.orientation !=
+         (IsTransposed(part) ? Orientation::kRowwise : Orientation::kTransposed);
 }
 
 Extent Cast::ExtentOf(Part part) const {
@@ -186,7 +201,8 @@ Cast::Alignment Cast::WindowAlignment() const {
 }
 
 bool Cast::NeedsAmaxPass() const {
-  return kernel.op == Op::kQuantize && kernel.format->uses_tensor_amax && !options.amax && !options.global_scale;
+  return kernel.op == Op::kQuantize && kernel.format->uses_tensor_amax && !options.amax &&
+         !options.global_scale;
 }
 
 Task Cast::MakeTask(const PerPart<Plane>& planes, TaskResult* result) const {
@@ -197,7 +213,9 @@ Task Cast::MakeTask(const PerPart<Plane>& planes, TaskResult* result) const {
       .rowwise = {planes[kData], planes[kScale]},
       .transposed = {planes[kTransposedData], planes[kTransposedScale]},
       .result = result,
-      .context = {.rule = kernel.format.rule, .rounding = options.scale_rounding, .global_divides = options.global_scale_divides},
+      .context = {.rule = kernel.format.rule,
+                  .rounding = options.scale_rounding,
+                  .global_divides = options.global_scale_divides},
       .amax_in_result = NeedsAmaxPass(),
       .swizzled = options.swizzled,
       .stochastic = options.stochastic_seed.has_value(),
@@ -213,7 +231,8 @@ Task Cast::MakeTask(const PerPart<Plane>& planes, TaskResult* result) const {
 
 float Cast::GlobalScale(const TaskResult& result) const {
   if (options.global_scale) return *options.global_scale;
-  return GlobalScaleFor(options.amax ? MagnitudeBits(*options.amax) : result.amax, kernel.format.rule);
+  return GlobalScaleFor(options.amax ? MagnitudeBits(*options.amax) : result.amax,
+                        kernel.format.rule);
 }
 
 std::vector<Window> SliceWindow(const Cast& cast, int64_t max_elements) {
@@ -226,14 +245,16 @@ std::vector<Window> SliceWindow(const Cast& cast, int64_t max_elements) {
     return RoundUp(CeilDiv(total, pieces), multiple);
   };
   const int64_t rows = piece(whole.rows, max_elements / whole.columns, step.rows);
-  const int64_t columns = step.columns == 0 || rows * whole.columns <= max_elements
-                              ? whole.columns
-                              : piece(whole.columns, max_elements / std::min(rows, whole.rows), step.columns);
+  const int64_t columns =
+      step.columns == 0 || rows * whole.columns <= max_elements
+          ? whole.columns
+          : piece(whole.columns, max_elements / std::min(rows, whole.rows), step.columns);
   std::vector<Window> windows;
   for (int64_t row = 0; row < whole.rows; row += rows) {
     for (int64_t column = 0; column < whole.columns; column += columns) {
-      windows.push_back({whole.total_rows, whole.total_columns, whole.row + row, whole.column + column,
-                         std::min(rows, whole.rows - row), std::min(columns, whole.columns - column)});
+      windows.push_back({whole.total_rows, whole.total_columns, whole.row + row,
+                         whole.column + column, std::min(rows, whole.rows - row),
+                         std::min(columns, whole.columns - column)});
     }
   }
   return windows;

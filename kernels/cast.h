@@ -24,7 +24,9 @@ struct Window {
   int64_t row = 0, column = 0;
   int64_t rows = 0, columns = 0;
 
-  static Window Whole(int64_t rows, int64_t columns) { return {rows, columns, 0, 0, rows, columns}; }
+  static Window Whole(int64_t rows, int64_t columns) {
+    return {rows, columns, 0, 0, rows, columns};
+  }
   // The whole of a tensor whose leading axes fold into rows. A scalar is one element.
   static absl::StatusOr<Window> OfShape(std::span<const int64_t> shape);
 
@@ -65,7 +67,9 @@ struct Cast {
   absl::Status Check() const;
 
   bool Uses(Part part) const;
-  bool Writes(Part part) const { return Uses(part) && (part == kValues) == (kernel.op == Op::kDequantize); }
+  bool Writes(Part part) const {
+    return Uses(part) && (part == kValues) == (kernel.op == Op::kDequantize);
+  }
   // Empty for a part that is not used.
   Extent ExtentOf(Part part) const;
   // Where the window's part starts in the whole tensor's.

@@ -26,7 +26,8 @@ std::vector<uint8_t> ProbeValues(DType dtype, bool nonfinite) {
   std::vector<uint8_t> bytes(kProbeRows * kProbeColumns * SizeOf(dtype));
   for (int i = 0; i < kProbeRows * kProbeColumns; ++i) {
     const int row = i / static_cast<int>(kProbeColumns);
-    const int top = row % 2 == 0 ? exponents / 2 : row * (exponents - 1) / static_cast<int>(kProbeRows - 1);
+    const int top =
+        row % 2 == 0 ? exponents / 2 : row * (exponents - 1) / static_cast<int>(kProbeRows - 1);
     const int exponent = std::max(top - (i % 3 == 0 ? i * 7 % 20 : i % 5), 0);
     int bits = (exponent << mantissa_bits) | ((i * 11 / 5 % 16) << (mantissa_bits - 4));
     if (i % 29 == 0 || row == 4) bits = 0;
@@ -48,7 +49,8 @@ absl::StatusOr<CrossCheck> CrossCheck::Create(Device& device) {
   return check;
 }
 
-absl::Status CrossCheck::CompareWindow(const Cast& cast, const PerPart<Plane>& planes, TaskResult& expected) {
+absl::Status CrossCheck::CompareWindow(const Cast& cast, const PerPart<Plane>& planes,
+                                       TaskResult& expected) {
   if (found_.size < cast.DenseBytes()) {
     QD_ASSIGN_OR_RETURN(expected_, reference_->Allocate(cast.DenseBytes() * 3 / 2));
     QD_ASSIGN_OR_RETURN(found_, device_->AllocateStaging(expected_.size));
@@ -69,16 +71,22 @@ absl::Status CrossCheck::CompareWindow(const Cast& cast, const PerPart<Plane>& p
 
   for (const Part part : kParts) {
     const Extent extent = cast.ExtentOf(part);
-    if (!cast.Writes(part) || std::memcmp(found[part].bytes, wanted[part].bytes, extent.bytes()) == 0) continue;
-    const auto [got, want] = std::mismatch(found[part].bytes, found[part].bytes + extent.bytes(), wanted[part].bytes);
+    if (!cast.Writes(part) ||
+        std::memcmp(found[part].bytes, wanted[part].bytes, extent.bytes()) == 0)
+      continue;
+    const auto [got, want] =
+        std::mismatch(found[part].bytes, found[part].bytes + extent.bytes(), wanted[part].bytes);
     const int64_t place = got - found[part].bytes;
-    return absl::InternalError(absl::StrFormat("%s has 0x%02X for 0x%02X at byte %d of row %d", NameOf(part), *got, *want,
-        cast.OriginOf(part).row_bytes + place % extent.row_bytes, cast.OriginOf(part).rows + place / extent.row_bytes));
+    return absl::InternalError(
+        absl::StrFormat("%s has 0x%02X for 0x%02X at byte %d of row %d", NameOf(part), *got, *want,
+                        cast.OriginOf(part).row_bytes + place % extent.row_bytes,
+                        cast.OriginOf(part).rows + place / extent.row_bytes));
   }
   return absl::OkStatus();
 }
 
-absl::Status CrossCheck::Compare(const Cast& cast, const PerPart<Plane>& planes, TaskResult* result) {
+absl::Status CrossCheck::Compare(const Cast& cast, const PerPart<Plane>& planes,
+                                 TaskResult* result) {
   TaskResult found{};
   QD_RETURN_IF_ERROR(stream_->CopyBytes(&found, result, sizeof(found)));
   QD_RETURN_IF_ERROR(stream_->Finish().status());
@@ -91,18 +99,23 @@ absl::Status CrossCheck::Compare(const Cast& cast, const PerPart<Plane>& planes,
     piece.window = window;
     if (status.ok()) status = CompareWindow(piece, piece.PlanesWithin(planes), expected);
   }
-  if (status.ok() && (found.nonfinite != expected.nonfinite || (cast.NeedsAmaxPass() && found.amax != expected.amax))) {
+  if (status.ok() && (found.nonfinite != expected.nonfinite ||
+                      (cast.NeedsAmaxPass() && found.amax != expected.amax))) {
     status = absl::InternalError("the amax or the NaN flag differs");
   }
-  return About(absl::StrCat(NameOf(cast.kernel.op), " ", NameOf(cast.kernel.format), " (", NameOf(cast.kernel.dtype), ") on ", device_->info().id), status);
+  return About(absl::StrCat(NameOf(cast.kernel.op), " ", NameOf(cast.kernel.format), " (",
+                            NameOf(cast.kernel.dtype), ") on ", device_->info().id),
+               status);
 }
 
 // More than one task takes the kernel's batched form. The last of them is compared.
-absl::Status CrossCheck::RunAndCompare(const Cast& cast, uint8_t* buffers, TaskResult* result, int tasks) {
+absl::Status CrossCheck::RunAndCompare(const Cast& cast, uint8_t* buffers, TaskResult* result,
+                                       int tasks) {
   TaskResult zero{};
   QD_RETURN_IF_ERROR(stream_->CopyBytes(result, &zero, sizeof(zero)));
   LaunchList list;
-  for (int i = 0; i < tasks; ++i) list.Add(cast, cast.DensePlanes(buffers + i * cast.DenseBytes()), result);
+  for (int i = 0; i < tasks; ++i)
+    list.Add(cast, cast.DensePlanes(buffers + i * cast.DenseBytes()), result);
   QD_RETURN_IF_ERROR(list.Enqueue(*stream_));
   return Compare(cast, cast.DensePlanes(buffers + (tasks - 1) * cast.DenseBytes()), result);
 }
@@ -122,7 +135,8 @@ absl::Status CrossCheck::CompareEveryKernel() {
           if (orientation == Orientation::kBoth && !format->transposes) continue;
           cast.kernel.orientation = orientation;
           for (int i = 0; i < tasks; ++i) {
-            QD_RETURN_IF_ERROR(stream_->CopyBytes(memory.data() + i * cast.DenseBytes(), values.data(), std::ssize(values)));
+            QD_RETURN_IF_ERROR(stream_->CopyBytes(memory.data() + i * cast.DenseBytes(),
+                                                  values.data(), std::ssize(values)));
           }
           QD_RETURN_IF_ERROR(RunAndCompare(cast, memory.data(), result, tasks));
         }

@@ -76,13 +76,15 @@ class Stream {
   // Either side may be host or device memory. Both must stay valid until Finish.
   virtual absl::Status Copy(Plane to, Plane from, Extent extent) = 0;
   absl::Status CopyBytes(void* to, void* from, int64_t bytes) {
-    return Copy({static_cast<uint8_t*>(to), bytes}, {static_cast<uint8_t*>(from), bytes}, {1, bytes});
+    return Copy({static_cast<uint8_t*>(to), bytes}, {static_cast<uint8_t*>(from), bytes},
+                {1, bytes});
   }
   virtual absl::Status Enqueue(const Launch& launch) = 0;
   // Waits for everything, and returns the device's seconds for each launch since the last call.
   virtual absl::StatusOr<std::vector<double>> Finish() = 0;
   // With `as_graph`, the launches replay with no gaps from the host between them.
-  virtual absl::StatusOr<std::unique_ptr<Replay>> Record(std::span<const Launch> launches, bool as_graph) = 0;
+  virtual absl::StatusOr<std::unique_ptr<Replay>> Record(std::span<const Launch> launches,
+                                                         bool as_graph) = 0;
 };
 
 // Thread-safe. Must outlive its streams and memory.

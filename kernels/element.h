@@ -2,12 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "kernels/bits.h"
 
 namespace quantd {
 
 struct E4M3 {
+  static constexpr std::string_view kName = "e4m3";
   static constexpr int kStoredBits = 8, kSignBit = 7, kMantissaBits = 3;
   static constexpr int kMinExponent = -6, kMaxExponent = 8;
   static constexpr float kLargest = 448;
@@ -16,6 +18,7 @@ struct E4M3 {
 };
 
 struct E5M2 {
+  static constexpr std::string_view kName = "e5m2";
   static constexpr int kStoredBits = 8, kSignBit = 7, kMantissaBits = 2;
   static constexpr int kMinExponent = -14, kMaxExponent = 15;
   static constexpr float kLargest = 57344;
@@ -24,6 +27,7 @@ struct E5M2 {
 };
 
 struct E2M3 {
+  static constexpr std::string_view kName = "e2m3";
   static constexpr int kStoredBits = 8, kSignBit = 5, kMantissaBits = 3;
   static constexpr int kMinExponent = 0, kMaxExponent = 2;
   static constexpr float kLargest = 7.5;
@@ -32,6 +36,7 @@ struct E2M3 {
 };
 
 struct E3M2 {
+  static constexpr std::string_view kName = "e3m2";
   static constexpr int kStoredBits = 8, kSignBit = 5, kMantissaBits = 2;
   static constexpr int kMinExponent = -2, kMaxExponent = 4;
   static constexpr float kLargest = 28;
@@ -40,6 +45,7 @@ struct E3M2 {
 };
 
 struct E2M1 {
+  static constexpr std::string_view kName = "e2m1";
   static constexpr int kStoredBits = 4, kSignBit = 3, kMantissaBits = 1;
   static constexpr int kMinExponent = 0, kMaxExponent = 2;
   static constexpr float kLargest = 6;
@@ -101,7 +107,7 @@ QD_SHARED uint32_t EncodeStochastic(float x, uint32_t random) {
 template <class E>
 QD_SHARED float Decode(uint32_t code) {
   const uint32_t magnitude = code & ((1U << E::kSignBit) - 1);
-  uint32_t bits = (magnitude << kDroppedBits<E>) + kMinNormalBits<E> - (1U << 23);
+  uint32_t bits = (magnitude << kDroppedBits<E>)+kMinNormalBits<E> - (1U << 23);
   if (magnitude < (1U << E::kMantissaBits)) {
     bits = BitsOf(static_cast<float>(magnitude) * PowerOfTwo(E::kMinExponent - E::kMantissaBits));
   }

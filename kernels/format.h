@@ -134,6 +134,8 @@ inline constexpr bool kUsesTensorAmax = kHasGlobalScale<F> || F::kRegionRows == 
 // A format's type as run-time values.
 struct FormatInfo {
   std::string_view name;
+  std::string_view element_type;
+  std::string_view scale_type;
   int element_bits;
   int mantissa_bits;
   int scale_bytes;
@@ -152,10 +154,10 @@ struct FormatInfo {
 
 template <class... F>
 constexpr std::array<FormatInfo, sizeof...(F)> Describe(TypeList<F...> /*formats*/) {
-  return {FormatInfo{F::kName, F::Element::kStoredBits, F::Element::kMantissaBits,
-                     sizeof(typename F::Scale::Stored), F::kRegionRows, F::kRegionColumns,
-                     F::kRules, F::kRagged, F::kTransposes, F::kFbgemm, kHasGlobalScale<F>,
-                     kUsesTensorAmax<F>}...};
+  return {FormatInfo{F::kName, F::Element::kName, F::Scale::kName, F::Element::kStoredBits,
+                     F::Element::kMantissaBits, sizeof(typename F::Scale::Stored), F::kRegionRows,
+                     F::kRegionColumns, F::kRules, F::kRagged, F::kTransposes, F::kFbgemm,
+                     kHasGlobalScale<F>, kUsesTensorAmax<F>}...};
 }
 
 inline constexpr auto kFormats = Describe(Formats{});

@@ -6,9 +6,11 @@
 
 namespace quantd {
 
-void LaunchList::Add(const Cast& cast, const PerPart<Plane>& planes, TaskResult* result, int stage) {
+void LaunchList::Add(const Cast& cast, const PerPart<Plane>& planes, TaskResult* result,
+                     int stage) {
   const Task task = cast.MakeTask(planes, result);
-  if (cast.NeedsAmaxPass()) Insert(2 * stage, cast.AmaxKernel(), task, cast.ExtentOf(kValues).bytes());
+  if (cast.NeedsAmaxPass())
+    Insert(2 * stage, cast.AmaxKernel(), task, cast.ExtentOf(kValues).bytes());
   Add(cast.kernel, task, cast.Bytes(), stage);
 }
 
@@ -16,14 +18,16 @@ void LaunchList::Add(const Kernel& kernel, const Task& task, int64_t bytes, int 
   Insert(2 * stage + 1, kernel, task, bytes);
 }
 
-void LaunchList::AddErrorMeasurement(const Cast& cast, const PerPart<Plane>& planes, uint8_t* scratch, TaskResult* result, int stage) {
+void LaunchList::AddErrorMeasurement(const Cast& cast, const PerPart<Plane>& planes,
+                                     uint8_t* scratch, TaskResult* result, int stage) {
   const Cast back{{Op::kDequantize, cast.kernel.format, DType::kF32}, cast.window};
   const Extent extent = back.ExtentOf(kValues);
   Task task = cast.MakeTask(planes, result);
   task.values = {scratch, extent.row_bytes};
   Add(back.kernel, task, back.Bytes(), stage);
   task.rowwise.data = std::exchange(task.values, planes[kValues]);
-  Add({.op = Op::kCompare, .dtype = cast.kernel.dtype}, task, extent.bytes() + cast.ExtentOf(kValues).bytes(), stage + 1);
+  Add({.op = Op::kCompare, .dtype = cast.kernel.dtype}, task,
+      extent.bytes() + cast.ExtentOf(kValues).bytes(), stage + 1);
 }
 
 void LaunchList::Insert(int order, const Kernel& kernel, const Task& task, int64_t bytes) {

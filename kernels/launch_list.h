@@ -19,7 +19,8 @@ class LaunchList {
 
   // Adds the steps that compare a cast's row-wise codes with its values, from `stage` on. They need
   // `scratch` for the window as F32, and leave the sums in `result`.
-  void AddErrorMeasurement(const Cast& cast, const PerPart<Plane>& planes, uint8_t* scratch, TaskResult* result, int stage);
+  void AddErrorMeasurement(const Cast& cast, const PerPart<Plane>& planes, uint8_t* scratch,
+                           TaskResult* result, int stage);
 
   std::span<const Launch> launches() const { return launches_; }
 

@@ -10,26 +10,34 @@
 namespace quantd {
 namespace {
 
-std::string_view NameOf(Rule rule) {
-  switch (rule) {
-    case Rule::kFloor: return "floor";
-    case Rule::kCeil: return "ceil";
-    case Rule::kEven: return "even";
-    case Rule::kRceil: return "rceil";
-    case Rule::kNearest: return "nearest";
-    case Rule::kAmax: return "amax";
-    case Rule::kSearch: return "search";
-    case Rule::kNone: break;
-  }
-  return "";
-}
-
 // A name from outside, made fit for a one-line message.
 std::string Quoted(std::string_view name) {
   return absl::StrCat("\"", absl::CHexEscape(name.substr(0, 64)), "\"");
 }
 
 }  // namespace
+
+std::string_view NameOf(Rule rule) {
+  switch (rule) {
+    case Rule::kFloor:
+      return "floor";
+    case Rule::kCeil:
+      return "ceil";
+    case Rule::kEven:
+      return "even";
+    case Rule::kRceil:
+      return "rceil";
+    case Rule::kNearest:
+      return "nearest";
+    case Rule::kAmax:
+      return "amax";
+    case Rule::kSearch:
+      return "search";
+    case Rule::kNone:
+      break;
+  }
+  return "";
+}
 
 absl::StatusOr<Format> ParseFormat(std::string_view name) {
   const size_t colon = name.find(':');
@@ -93,11 +101,16 @@ std::string_view NameOf(DType dtype) {
 
 std::string_view NameOf(Op op) {
   switch (op) {
-    case Op::kQuantize: return "quantize";
-    case Op::kDequantize: return "dequantize";
-    case Op::kAmax: return "amax";
-    case Op::kCompare: return "compare";
-    case Op::kTraffic: break;
+    case Op::kQuantize:
+      return "quantize";
+    case Op::kDequantize:
+      return "dequantize";
+    case Op::kAmax:
+      return "amax";
+    case Op::kCompare:
+      return "compare";
+    case Op::kTraffic:
+      break;
   }
   return "traffic";
 }

@@ -1,7 +1,7 @@
 // How each family of formats turns a region's largest magnitude into a scale.
 //
 // A scale type has:
-//   Stored                 the type in memory
+//   Stored, kName          the type in memory, and its name
 //   For(amax, context)     the scale of a region, from the F32 bits of its largest magnitude
 //   stored, finite         what is written; whether the region's elements are encoded at all
 //   factor, kDivides       elements are multiplied by `factor`, or with kDivides divided by it
@@ -65,6 +65,7 @@ QD_SHARED float RoundScaleUp(float scale, ScaleRounding rounding) {
 
 // The FP8 formats: an F32 that maps the largest magnitude to 448.
 struct FloatScale {
+  static constexpr std::string_view kName = "f32";
   using Stored = float;
   static constexpr bool kDivides = true;
   Stored stored;
@@ -103,6 +104,7 @@ QD_SHARED uint32_t CeilToE8m0(float x, [[maybe_unused]] bool software) {
 // A power of two, whose exponent `Exponent::Of` chooses.
 template <class Exponent>
 struct E8m0Scale {
+  static constexpr std::string_view kName = "e8m0";
   using Stored = uint8_t;
   static constexpr bool kDivides = false;
   Stored stored;
@@ -153,6 +155,7 @@ struct Mx4Exponent {
 // NVFP4: an E4M3 block scale under an F32 global one. The order of operations is part of the
 // format.
 struct TwoLevelScale {
+  static constexpr std::string_view kName = "e4m3";
   using Stored = uint8_t;
   static constexpr bool kDivides = false;
   // The codes that the search tries, relative to the amax rule's.

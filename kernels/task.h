@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 
+#include "base/plane.h"
 #include "kernels/bits.h"
 #include "kernels/format.h"
 #include "kernels/scale.h"
@@ -34,22 +34,6 @@ struct Kernel {
   friend bool operator==(const Kernel&, const Kernel&) = default;
 };
 
-// A matrix of bytes in a device's memory, with any alignment.
-struct Plane {
-  uint8_t* bytes = nullptr;
-  int64_t pitch = 0;
-
-  QD_SHARED uint8_t* At(int64_t row, int64_t offset) const { return bytes + row * pitch + offset; }
-};
-
-// A size or a position in a matrix of bytes.
-struct Extent {
-  int64_t rows = 0;
-  int64_t row_bytes = 0;
-
-  int64_t bytes() const { return rows * row_bytes; }
-};
-
 struct QuantizedPlanes {
   Plane data;
   Plane scale;
@@ -63,14 +47,6 @@ struct TaskResult {
   double noise;        // that of the differences,
   uint32_t worst;      // and the F32 bits of the largest difference
 };
-
-// Copies between two planes in host memory.
-inline void CopyRows(Plane to, Plane from, Extent extent) {
-  if (to.pitch == extent.row_bytes && from.pitch == extent.row_bytes) extent = {1, extent.bytes()};
-  for (int64_t row = 0; row < extent.rows && extent.row_bytes > 0; ++row) {
-    std::memcpy(to.At(row, 0), from.At(row, 0), extent.row_bytes);
-  }
-}
 
 struct Task {
   int64_t rows = 0;

@@ -41,12 +41,15 @@ class Checker final : public nlohmann::json_sax<Json> {
   bool end_array() override { return Leave(); }
 
   bool key(string_t& key) override {
-    if (!keys_.back().insert(key).second && strict_) problem_ = absl::StrCat("the key \"", key, "\" is repeated");
-    if (!strict_ && keys_.back().size() > kMaxConfigKeys) problem_ = absl::StrCat("an object is over the limit of ", kMaxConfigKeys, " keys");
+    if (!keys_.back().insert(key).second && strict_)
+      problem_ = absl::StrCat("the key \"", key, "\" is repeated");
+    if (!strict_ && keys_.back().size() > kMaxConfigKeys)
+      problem_ = absl::StrCat("an object is over the limit of ", kMaxConfigKeys, " keys");
     return problem_.empty();
   }
 
-  bool parse_error(size_t /*position*/, const std::string& /*token*/, const Json::exception& error) override {
+  bool parse_error(size_t /*position*/, const std::string& /*token*/,
+                   const Json::exception& error) override {
     const std::string_view text = error.what();
     problem_ = absl::StrCat("not valid JSON: ", text.substr(text.find("] ") + 2, 200));
     return false;
@@ -55,7 +58,8 @@ class Checker final : public nlohmann::json_sax<Json> {
  private:
   bool Enter() {
     keys_.emplace_back();
-    if (keys_.size() > kMaxJsonDepth) problem_ = absl::StrCat("JSON nested deeper than the limit of ", kMaxJsonDepth);
+    if (keys_.size() > kMaxJsonDepth)
+      problem_ = absl::StrCat("JSON nested deeper than the limit of ", kMaxJsonDepth);
     return problem_.empty();
   }
 
@@ -82,7 +86,8 @@ std::string DisguiseBareWords(std::string_view text) {
   std::string result;
   bool in_string = false;
   while (!text.empty()) {
-    const auto* word = std::ranges::find_if(kBareWords, [&](std::string_view w) { return text.starts_with(w); });
+    const auto* word =
+        std::ranges::find_if(kBareWords, [&](std::string_view w) { return text.starts_with(w); });
     if (!in_string && word != kBareWords.end()) {
       result += Disguised(*word);
       text.remove_prefix(word->size());
@@ -113,18 +118,22 @@ std::string DecodeText(std::string_view bytes) {
   const bool little = bytes.starts_with("\xFF\xFE");
   if (!little && !bytes.starts_with("\xFE\xFF")) return std::string(bytes);
   const auto unit = [&](size_t i) -> uint32_t {
-    return static_cast<uint8_t>(bytes[little ? i : i + 1]) | static_cast<uint8_t>(bytes[little ? i + 1 : i]) << 8;
+    return static_cast<uint8_t>(bytes[little ? i : i + 1]) |
+           static_cast<uint8_t>(bytes[little ? i + 1 : i]) << 8;
   };
   std::string text;
   for (size_t i = 2; i + 1 < bytes.size(); i += 2) {
     uint32_t point = unit(i);
-    if (point >> 10 == 0x36 && i + 3 < bytes.size()) point = 0x10000 + ((point & 0x3FF) << 10) + (unit(i += 2) & 0x3FF);
+    if (point >> 10 == 0x36 && i + 3 < bytes.size())
+      point = 0x10000 + ((point & 0x3FF) << 10) + (unit(i += 2) & 0x3FF);
     AppendUtf8(point, text);
   }
   return text;
 }
 
-absl::StatusOr<Json> ParseJsonObject(std::string_view text) { return ParseObject<Json>(text, /*strict=*/true); }
+absl::StatusOr<Json> ParseJsonObject(std::string_view text) {
+  return ParseObject<Json>(text, /*strict=*/true);
+}
 
 absl::StatusOr<Config> ParseConfig(std::string_view text) {
   return ParseObject<Config>(DisguiseBareWords(DecodeText(text)), /*strict=*/false);
@@ -137,7 +146,8 @@ absl::StatusOr<Config> ReadConfig(const std::filesystem::path& path) {
 
 std::string DumpConfig(const Config& config) {
   std::string text = Dump(config);
-  for (const std::string_view word : kBareWords) absl::StrReplaceAll({{Disguised(word), word}}, &text);
+  for (const std::string_view word : kBareWords)
+    absl::StrReplaceAll({{Disguised(word), word}}, &text);
   return text;
 }
 

@@ -11,7 +11,8 @@ const uint8_t* GatherCodes(const uint8_t* from, int64_t count, uint8_t* buffer) 
   constexpr int64_t kBits = F::Element::kStoredBits;
   const int64_t padded = RoundUp(count, kSpanStep);
   if (F::kFbgemm) {
-    for (int64_t i = 0; i < padded / 32; ++i) std::memcpy(buffer + i * 16, from + i * kInlineGroupBytes, 16);
+    for (int64_t i = 0; i < padded / 32; ++i)
+      std::memcpy(buffer + i * 16, from + i * kInlineGroupBytes, 16);
     return buffer;
   }
   if (padded == count) return from;
@@ -21,7 +22,8 @@ const uint8_t* GatherCodes(const uint8_t* from, int64_t count, uint8_t* buffer) 
 }
 
 template <class F>
-void DequantizeSpan(const Steps& steps, DType dtype, const Task& task, int64_t row, int64_t column, int64_t count) {
+void DequantizeSpan(const Steps& steps, DType dtype, const Task& task, int64_t row, int64_t column,
+                    int64_t count) {
   using Element = typename F::Element;
   constexpr int64_t kRegion = kSpanRegion<F>;
   const int64_t padded = RoundUp(count, kSpanStep);
@@ -31,12 +33,15 @@ void DequantizeSpan(const Steps& steps, DType dtype, const Task& task, int64_t r
   float factors[kSpan / kRegion] = {};
   for (int64_t i = 0; i < CeilDiv(count, kRegion); ++i) {
     typename F::Scale::Stored stored;
-    std::memcpy(&stored, ScaleAddress<F>(task.rowwise, task.swizzled, region_row, region_column + i), sizeof(stored));
+    std::memcpy(&stored,
+                ScaleAddress<F>(task.rowwise, task.swizzled, region_row, region_column + i),
+                sizeof(stored));
     factors[i] = F::Scale::Value(stored, context);
   }
 
   uint8_t buffer[kSpan];
-  const uint8_t* codes = GatherCodes<F>(task.rowwise.data.At(row, ChunkOffset<F>(column / kChunk)), count, buffer);
+  const uint8_t* codes =
+      GatherCodes<F>(task.rowwise.data.At(row, ChunkOffset<F>(column / kChunk)), count, buffer);
   alignas(64) float values[kSpan];
   if (task.context.software) {
     for (int64_t i = 0; i < padded; ++i) {
@@ -53,7 +58,9 @@ void DequantizeSpan(const Steps& steps, DType dtype, const Task& task, int64_t r
 
 void DequantizeTile(const Steps& steps, const Kernel& kernel, const Task& task, const Tile& tile) {
   VisitFormat(kernel.format, [&]<class F>(F) {
-    ForEachSpan(tile, [&](int64_t row, int64_t column, int64_t count) { DequantizeSpan<F>(steps, kernel.dtype, task, row, column, count); });
+    ForEachSpan(tile, [&](int64_t row, int64_t column, int64_t count) {
+      DequantizeSpan<F>(steps, kernel.dtype, task, row, column, count);
+    });
   });
 }
 

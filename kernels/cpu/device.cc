@@ -26,14 +26,17 @@ namespace {
 std::string ReadField(const char* path, std::string_view key) {
   std::ifstream file(path);
   for (std::string line; std::getline(file, line);) {
-    if (line.starts_with(key)) return std::string(absl::StripAsciiWhitespace(line.substr(line.find(':') + 1)));
+    if (line.starts_with(key))
+      return std::string(absl::StripAsciiWhitespace(line.substr(line.find(':') + 1)));
   }
   return "";
 }
 
 int64_t ReadMemoryField(std::string_view key) {
   int64_t kibibytes = 0;
-  return absl::SimpleAtoi(absl::StripSuffix(ReadField("/proc/meminfo", key), "kB"), &kibibytes) ? kibibytes * 1024 : 0;
+  return absl::SimpleAtoi(absl::StripSuffix(ReadField("/proc/meminfo", key), "kB"), &kibibytes)
+             ? kibibytes * 1024
+             : 0;
 }
 
 struct Engine {
@@ -49,7 +52,8 @@ struct Engine {
 
 class CpuReplay final : public Replay {
  public:
-  CpuReplay(Engine& engine, std::span<const Launch> launches) : engine_(engine), launches_(launches.begin(), launches.end()) {}
+  CpuReplay(Engine& engine, std::span<const Launch> launches)
+      : engine_(engine), launches_(launches.begin(), launches.end()) {}
 
   absl::StatusOr<double> Run() override { return engine_.Time(launches_); }
 
@@ -74,7 +78,8 @@ class CpuStream final : public Stream {
 
   absl::StatusOr<std::vector<double>> Finish() override { return std::exchange(seconds_, {}); }
 
-  absl::StatusOr<std::unique_ptr<Replay>> Record(std::span<const Launch> launches, bool /*as_graph*/) override {
+  absl::StatusOr<std::unique_ptr<Replay>> Record(std::span<const Launch> launches,
+                                                 bool /*as_graph*/) override {
     return std::make_unique<CpuReplay>(engine_, launches);
   }
 
@@ -86,11 +91,13 @@ class CpuStream final : public Stream {
 class CpuDevice final : public Device {
  public:
   CpuDevice(std::string id, int threads)
-      : info_{.id = std::move(id),
-              .model = absl::StrCat(ReadField("/proc/cpuinfo", "model name"), ", ", threads, threads == 1 ? " thread" : " threads"),
-              .driver = BestSteps().instruction_set,
-              .memory_bytes = ReadMemoryField("MemTotal"),
-              .cache_bytes = std::clamp<int64_t>(sysconf(_SC_LEVEL3_CACHE_SIZE), 8 << 20, 128 << 20)},
+      : info_{
+            .id = std::move(id),
+            .model = absl::StrCat(ReadField("/proc/cpuinfo", "model name"), ", ", threads,
+                                  threads == 1 ? " thread" : " threads"),
+            .driver = BestSteps().instruction_set,
+            .memory_bytes = ReadMemoryField("MemTotal"),
+            .cache_bytes = std::clamp<int64_t>(sysconf(_SC_LEVEL3_CACHE_SIZE), 8 << 20, 128 << 20)},
         engine_{ThreadPool(threads)} {}
 
   const DeviceInfo& info() const override { return info_; }
@@ -101,7 +108,9 @@ class CpuDevice final : public Device {
     constexpr int64_t kHugePage = 2 << 20;
     const int64_t alignment = bytes >= kHugePage ? kHugePage : 256;
     void* address = std::aligned_alloc(alignment, RoundUp(std::max<int64_t>(bytes, 1), alignment));
-    if (address == nullptr) return absl::ResourceExhaustedError(absl::StrCat("allocating ", bytes, " bytes: out of memory"));
+    if (address == nullptr)
+      return absl::ResourceExhaustedError(
+          absl::StrCat("allocating ", bytes, " bytes: out of memory"));
     if (alignment == kHugePage) madvise(address, bytes, MADV_HUGEPAGE);
     return Memory{{static_cast<uint8_t*>(address), std::free}, bytes};
   }
@@ -112,7 +121,9 @@ class CpuDevice final : public Device {
     return absl::FailedPreconditionError("a CPU device cannot open CUDA IPC handles");
   }
 
-  absl::StatusOr<std::unique_ptr<Stream>> NewStream() override { return std::make_unique<CpuStream>(engine_); }
+  absl::StatusOr<std::unique_ptr<Stream>> NewStream() override {
+    return std::make_unique<CpuStream>(engine_);
+  }
 
   void UseSoftwareConversions() override { engine_.software = true; }
 
@@ -123,6 +134,8 @@ class CpuDevice final : public Device {
 
 }  // namespace
 
-std::unique_ptr<Device> NewDevice(std::string id, int threads) { return std::make_unique<CpuDevice>(std::move(id), threads); }
+std::unique_ptr<Device> NewDevice(std::string id, int threads) {
+  return std::make_unique<CpuDevice>(std::move(id), threads);
+}
 
 }  // namespace quantd::cpu

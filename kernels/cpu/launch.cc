@@ -20,10 +20,12 @@ struct Tiling {
   Tiling(const Kernel& kernel, const Task& task) {
     const bool quantizes = kernel.op == Op::kQuantize;
     const bool whole_rows = quantizes && kernel.format.is<Fp8Row>();
-    columns = std::max<int64_t>(whole_rows ? task.columns : std::min(task.columns, kTileElements), 1);
+    columns =
+        std::max<int64_t>(whole_rows ? task.columns : std::min(task.columns, kTileElements), 1);
     rows = std::max<int64_t>(kTileElements / columns, 1);
     if (quantizes && kernel.orientation != Orientation::kRowwise) rows = columns = 256;
-    if (quantizes && kernel.format->region_rows > 1) rows = kernel.format->region_rows, columns = kSpan;
+    if (quantizes && kernel.format->region_rows > 1)
+      rows = kernel.format->region_rows, columns = kSpan;
     // A row with no elements still has a scale.
     across = whole_rows ? 1 : CeilDiv(task.columns, columns);
     count = across * CeilDiv(task.rows, rows);
@@ -37,7 +39,8 @@ struct Tiling {
 };
 
 TaskResult RunTile(const Steps& steps, const Kernel& kernel, const Task& task, const Tile& tile) {
-  if (kernel.op == Op::kQuantize) return {.nonfinite = QuantizeTile(steps, kernel, task, tile) ? 1U : 0U};
+  if (kernel.op == Op::kQuantize)
+    return {.nonfinite = QuantizeTile(steps, kernel, task, tile) ? 1U : 0U};
   if (kernel.op == Op::kAmax) return {.amax = AmaxOfTile(steps, kernel.dtype, task, tile)};
   if (kernel.op == Op::kCompare) return CompareTile(steps, kernel.dtype, task, tile);
   DequantizeTile(steps, kernel, task, tile);
@@ -99,7 +102,8 @@ void Run(const Launch& launch, bool software, ThreadPool& pool) {
   });
   if (kernel.op == Op::kDequantize) return;
   for (size_t i = 0; i < launch.tasks.size(); ++i) {
-    for (int64_t index = starts[i]; index < starts[i + 1]; ++index) Merge(results[index], *launch.tasks[i].result);
+    for (int64_t index = starts[i]; index < starts[i + 1]; ++index)
+      Merge(results[index], *launch.tasks[i].result);
   }
 }
 

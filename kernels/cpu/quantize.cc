@@ -18,8 +18,12 @@ class SpanWriter {
   static constexpr int64_t kMaxRegions = kSpan / kRegion;
 
   SpanWriter(const Steps& steps, const Task& task, bool transposed)
-      : steps_(steps), task_(task), planes_(transposed ? task.transposed : task.rowwise), context_(ContextOf<F>(task)),
-        row_stride_(transposed ? 1 : task.index_pitch), column_stride_(transposed ? task.index_pitch : 1) {}
+      : steps_(steps),
+        task_(task),
+        planes_(transposed ? task.transposed : task.rowwise),
+        context_(ContextOf<F>(task)),
+        row_stride_(transposed ? 1 : task.index_pitch),
+        column_stride_(transposed ? task.index_pitch : 1) {}
 
   bool nonfinite() const { return nonfinite_; }
   uint32_t tensor_amax() const { return context_.tensor_amax; }
@@ -43,11 +47,13 @@ class SpanWriter {
   // `row` and `column` count regions.
   void StoreScales(int64_t row, int64_t column) const {
     if (!task_.swizzled && !F::kFbgemm) {
-      std::memcpy(ScaleAddress<F>(planes_, false, row, column), stored_, regions_ * sizeof(stored_[0]));
+      std::memcpy(ScaleAddress<F>(planes_, false, row, column), stored_,
+                  regions_ * sizeof(stored_[0]));
       return;
     }
     for (int64_t i = 0; i < regions_; ++i) {
-      std::memcpy(ScaleAddress<F>(planes_, task_.swizzled, row, column + i), &stored_[i], sizeof(stored_[0]));
+      std::memcpy(ScaleAddress<F>(planes_, task_.swizzled, row, column + i), &stored_[i],
+                  sizeof(stored_[0]));
     }
   }
 
@@ -57,17 +63,22 @@ class SpanWriter {
     uint8_t buffer[kSpan];
     uint8_t* codes = padded == count && !F::kFbgemm ? to : buffer;
     if (task_.stochastic || context_.software) {
-      EncodeByChunks(values, padded, task_.first_index + row * row_stride_ + column * column_stride_, codes);
+      EncodeByChunks(values, padded,
+                     task_.first_index + row * row_stride_ + column * column_stride_, codes);
     } else {
       constexpr Scaling kMultiply = F::kFbgemm ? Scaling::kMultiplyTiesAway : Scaling::kMultiply;
-      steps_.template Of<Element>().encode(values, padded, factors_, kRegion, Scale::kDivides ? Scaling::kDivide : kMultiply, codes);
+      steps_.template Of<Element>().encode(values, padded, factors_, kRegion,
+                                           Scale::kDivides ? Scaling::kDivide : kMultiply, codes);
     }
     for (int64_t i = 0; !all_finite_ && i < regions_; ++i) {
-      if (finite_[i] == 0) std::memset(codes + Bytes(i * kRegion), 0, Bytes(std::min(kRegion, padded - i * kRegion)));
+      if (finite_[i] == 0)
+        std::memset(codes + Bytes(i * kRegion), 0, Bytes(std::min(kRegion, padded - i * kRegion)));
     }
-    if (F::kRegionRows == kWhole && all_finite_ && !task_.amax_in_result) MarkNonfinite(values, padded, codes);
+    if (F::kRegionRows == kWhole && all_finite_ && !task_.amax_in_result)
+      MarkNonfinite(values, padded, codes);
     if (F::kFbgemm) {
-      for (int64_t i = 0; i < regions_; ++i) std::memcpy(to + i * kInlineGroupBytes, codes + i * 16, 16);
+      for (int64_t i = 0; i < regions_; ++i)
+        std::memcpy(to + i * kInlineGroupBytes, codes + i * 16, 16);
     } else if (codes != to) {
       std::memcpy(to, codes, Bytes(count));
     }
@@ -100,12 +111,16 @@ class SpanWriter {
     return scale;
   }
 
-  void EncodeByChunks(const float* values, int64_t count, uint64_t first_index, uint8_t* codes) const {
+  void EncodeByChunks(const float* values, int64_t count, uint64_t first_index,
+                      uint8_t* codes) const {
     for (int64_t i = 0; i < count; i += kChunk) {
       const Scale scale = ScaleAt(i / kRegion);
       ChunkValues chunk = ChunkAt(values + i);
-      for (float& x : chunk.at) x = F::kFbgemm && !task_.stochastic ? BreakTieAway(scale.Apply(x)) : scale.Apply(x);
-      const auto packed = task_.stochastic ? PackStochastic<Element>(chunk, task_.seed, {first_index + i * column_stride_, column_stride_})
+      for (float& x : chunk.at)
+        x = F::kFbgemm && !task_.stochastic ? BreakTieAway(scale.Apply(x)) : scale.Apply(x);
+      const auto packed = task_.stochastic ? PackStochastic<Element>(
+                                                 chunk, task_.seed,
+                                                 {first_index + i * column_stride_, column_stride_})
                                            : PackInSoftware<Element>(chunk);
       std::memcpy(codes + Bytes(i), &packed, sizeof(packed));
     }
@@ -114,7 +129,9 @@ class SpanWriter {
   void Search(const float* values) {
     int32_t codes[kMaxRegions];
     for (int64_t i = 0; i < regions_; ++i) {
-      codes[i] = context_.software ? ScaleAt(i).Search(ChunkAt(values + i * kChunk), context_).stored : stored_[i];
+      codes[i] = context_.software
+                     ? ScaleAt(i).Search(ChunkAt(values + i * kChunk), context_).stored
+                     : stored_[i];
     }
     if (!context_.software) steps_.search(values, regions_, context_.global_reciprocal, codes);
     for (int64_t i = 0; i < regions_; ++i) {
@@ -186,7 +203,9 @@ bool QuantizeRowwise(const Steps& steps, DType dtype, const Task& task, const Ti
     writer.StoreScales(tile.row / F::kRegionRows, tile.column / F::kRegionColumns);
     ForEachSpan(tile, store_codes);
   } else {
-    ForEachSpan(tile, [&](int64_t row, int64_t column, int64_t count) { writer.Write(widen(row, column, count), row, column, count); });
+    ForEachSpan(tile, [&](int64_t row, int64_t column, int64_t count) {
+      writer.Write(widen(row, column, count), row, column, count);
+    });
   }
   return writer.nonfinite();
 }
@@ -207,10 +226,12 @@ bool QuantizeTransposed(const Steps& steps, DType dtype, const Task& task, const
     const int64_t width = std::min(kStrip, tile.column_end - first);
     for (int64_t row = 0; row < RoundUp(height, kSpanStep); ++row) {
       alignas(64) float line[kStrip] = {};
-      if (row < height) steps.widen(dtype, task.values.At(tile.row + row, first * SizeOf(dtype)), width, line);
+      if (row < height)
+        steps.widen(dtype, task.values.At(tile.row + row, first * SizeOf(dtype)), width, line);
       for (int64_t i = 0; i < kStrip; ++i) columns[i].values[row] = line[i];
     }
-    for (int64_t i = 0; i < width; ++i) writer.Write(columns[i].values, first + i, tile.row, height);
+    for (int64_t i = 0; i < width; ++i)
+      writer.Write(columns[i].values, first + i, tile.row, height);
   }
   return writer.nonfinite();
 }
@@ -237,16 +258,20 @@ void StartQuantize(const Kernel& kernel, const Task& task) {
   }
   if (!task.swizzled) return;
   const int64_t region = kernel.format->region_columns;
-  if (kernel.orientation != Orientation::kTransposed) ClearSwizzlePadding(task.rowwise.scale, task.rows, task.columns / region);
-  if (kernel.orientation != Orientation::kRowwise) ClearSwizzlePadding(task.transposed.scale, task.columns, task.rows / region);
+  if (kernel.orientation != Orientation::kTransposed)
+    ClearSwizzlePadding(task.rowwise.scale, task.rows, task.columns / region);
+  if (kernel.orientation != Orientation::kRowwise)
+    ClearSwizzlePadding(task.transposed.scale, task.columns, task.rows / region);
 }
 
 bool QuantizeTile(const Steps& steps, const Kernel& kernel, const Task& task, const Tile& tile) {
   bool nonfinite = false;
   VisitFormat(kernel.format, [&]<class F>(F) {
-    if (kernel.orientation != Orientation::kTransposed) nonfinite |= QuantizeRowwise<F>(steps, kernel.dtype, task, tile);
+    if (kernel.orientation != Orientation::kTransposed)
+      nonfinite |= QuantizeRowwise<F>(steps, kernel.dtype, task, tile);
     if constexpr (F::kTransposes) {
-      if (kernel.orientation != Orientation::kRowwise) nonfinite |= QuantizeTransposed<F>(steps, kernel.dtype, task, tile);
+      if (kernel.orientation != Orientation::kRowwise)
+        nonfinite |= QuantizeTransposed<F>(steps, kernel.dtype, task, tile);
     }
   });
   return nonfinite;

@@ -20,7 +20,8 @@ TaskResult CompareTile(const Steps& steps, DType dtype, const Task& task, const 
     alignas(64) float values[kSpan];
     alignas(64) float restored[kSpan];
     steps.widen(dtype, task.values.At(row, column * SizeOf(dtype)), count, values);
-    steps.widen(DType::kF32, task.rowwise.data.At(row, column * SizeOf(DType::kF32)), count, restored);
+    steps.widen(DType::kF32, task.rowwise.data.At(row, column * SizeOf(DType::kF32)), count,
+                restored);
     steps.compare(values, restored, RoundUp(count, kSpanStep), result);
   });
   return result;

@@ -4,7 +4,8 @@
 #include <cstring>
 
 // Three builds are enough: AVX-512, AVX2, and the baseline.
-#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_AVX3_ZEN4 | HWY_AVX3_SPR | HWY_AVX10_2)
+#define HWY_DISABLED_TARGETS \
+  (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_AVX3_ZEN4 | HWY_AVX3_SPR | HWY_AVX10_2)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/simd.cc"
 #include "hwy/foreach_target.h"
@@ -50,12 +51,14 @@ void WidenWhole(DType dtype, const uint8_t* from, int64_t count, float* values) 
     for (int64_t i = 0; i < count; i += kLanes) {
       Floats x = hn::PromoteTo(kF, LoadBytes(kF16, from + 2 * i));
       // With no F16 instruction, Highway reads infinity and NaN as numbers from 2^16 up.
-      if (HWY_TARGET > HWY_AVX2) x = hn::IfThenElse(hn::Abs(x) >= hn::Set(kF, 65536), hn::Or(x, hn::Inf(kF)), x);
+      if (HWY_TARGET > HWY_AVX2)
+        x = hn::IfThenElse(hn::Abs(x) >= hn::Set(kF, 65536), hn::Or(x, hn::Inf(kF)), x);
       hn::Store(x, kF, values + i);
     }
   } else {
     for (int64_t i = 0; i < count; i += kLanes) {
-      hn::Store(AsFloats(hn::ShiftLeft<16>(hn::PromoteTo(kI, LoadBytes(kU16, from + 2 * i)))), kF, values + i);
+      hn::Store(AsFloats(hn::ShiftLeft<16>(hn::PromoteTo(kI, LoadBytes(kU16, from + 2 * i)))), kF,
+                values + i);
     }
   }
 }
@@ -77,11 +80,15 @@ void NarrowWhole(const float* values, int64_t count, DType dtype, uint8_t* to) {
       StoreBytes(hn::IfThenElse(hn::IsNaN(x), AsFloats(Int(kMagnitudeMask)), x), to + 4 * i);
     } else if (dtype == DType::kF16) {
       const auto half = hn::BitCast(kU16, hn::DemoteTo(kF16, x));
-      StoreBytes(hn::IfThenElse(hn::DemoteMaskTo(kU16, kF, hn::IsNaN(x)), hn::Set(kU16, 0x7FFF), half), to + 2 * i);
+      StoreBytes(
+          hn::IfThenElse(hn::DemoteMaskTo(kU16, kF, hn::IsNaN(x)), hn::Set(kU16, 0x7FFF), half),
+          to + 2 * i);
     } else {
       const Ints rounded = Bits(x) + Int(0x7FFF) + (hn::ShiftRight<16>(Bits(x)) & Int(1));
-      const Ints kept = Bits(hn::IfThenElse(hn::IsNaN(x), AsFloats(Int(kMagnitudeMask)), AsFloats(rounded)));
-      StoreBytes(hn::DemoteTo(hn::RebindToSigned<decltype(kU16)>(), hn::ShiftRight<16>(kept)), to + 2 * i);
+      const Ints kept =
+          Bits(hn::IfThenElse(hn::IsNaN(x), AsFloats(Int(kMagnitudeMask)), AsFloats(rounded)));
+      StoreBytes(hn::DemoteTo(hn::RebindToSigned<decltype(kU16)>(), hn::ShiftRight<16>(kept)),
+                 to + 2 * i);
     }
   }
 }
@@ -95,11 +102,13 @@ void Narrow(const float* values, int64_t count, DType dtype, uint8_t* to) {
   std::memcpy(to + whole * SizeOf(dtype), tail, (count - whole) * SizeOf(dtype));
 }
 
-HWY_INLINE void AmaxOfRegions(const float* values, int64_t count, int64_t region, uint32_t* amaxes) {
+HWY_INLINE void AmaxOfRegions(const float* values, int64_t count, int64_t region,
+                              uint32_t* amaxes) {
   for (int64_t start = 0; start < count; start += region) {
     Ints most = hn::Zero(kI);
     const int64_t length = region <= kSpanStep ? region : std::min(region, count - start);
-    for (int64_t i = 0; i < length; i += kLanes) most = hn::Max(most, Bits(hn::Abs(hn::Load(kF, values + start + i))));
+    for (int64_t i = 0; i < length; i += kLanes)
+      most = hn::Max(most, Bits(hn::Abs(hn::Load(kF, values + start + i))));
     *amaxes++ = hn::ReduceMax(kI, most);
   }
 }
@@ -129,7 +138,8 @@ HWY_INLINE Ints EncodeLanes(Floats x) {
 }
 
 template <class E, Scaling kScaling>
-HWY_INLINE void EncodeAs(const float* values, int64_t count, const float* factors, int64_t region, uint8_t* codes) {
+HWY_INLINE void EncodeAs(const float* values, int64_t count, const float* factors, int64_t region,
+                         uint8_t* codes) {
   const int shift = std::countr_zero(static_cast<uint64_t>(region));
   const auto encode = [&](int64_t i) HWY_ATTR {
     const Floats x = hn::Load(kF, values + i);
@@ -152,9 +162,12 @@ HWY_INLINE void EncodeAs(const float* values, int64_t count, const float* factor
 }
 
 template <class E>
-void EncodeSpan(const float* values, int64_t count, const float* factors, int64_t region, Scaling scaling, uint8_t* codes) {
-  if (scaling == Scaling::kDivide) return EncodeAs<E, Scaling::kDivide>(values, count, factors, region, codes);
-  if (scaling == Scaling::kMultiply) return EncodeAs<E, Scaling::kMultiply>(values, count, factors, region, codes);
+void EncodeSpan(const float* values, int64_t count, const float* factors, int64_t region,
+                Scaling scaling, uint8_t* codes) {
+  if (scaling == Scaling::kDivide)
+    return EncodeAs<E, Scaling::kDivide>(values, count, factors, region, codes);
+  if (scaling == Scaling::kMultiply)
+    return EncodeAs<E, Scaling::kMultiply>(values, count, factors, region, codes);
   EncodeAs<E, Scaling::kMultiplyTiesAway>(values, count, factors, region, codes);
 }
 
@@ -162,16 +175,19 @@ void EncodeSpan(const float* values, int64_t count, const float* factors, int64_
 template <class E>
 HWY_INLINE Floats DecodeLanes(Ints codes) {
   const Ints magnitude = codes & Int((1 << E::kSignBit) - 1);
-  const Floats small = hn::ConvertTo(kF, magnitude) * hn::Set(kF, PowerOfTwo(E::kMinExponent - E::kMantissaBits));
+  const Floats small =
+      hn::ConvertTo(kF, magnitude) * hn::Set(kF, PowerOfTwo(E::kMinExponent - E::kMantissaBits));
   Ints bits = hn::ShiftLeft<kDroppedBits<E>>(magnitude) + Int(kMinNormalBits<E> - (1 << 23));
   bits = hn::IfThenElse(magnitude < Int(1 << E::kMantissaBits), Bits(small), bits);
   // All ones in the exponent: infinity if the mantissa is zero, else NaN.
-  if (E::kSignBit == 7) bits = hn::IfThenElse(magnitude > Int(E::kLargestCode), bits | Int(kInfinityBits), bits);
+  if (E::kSignBit == 7)
+    bits = hn::IfThenElse(magnitude > Int(E::kLargestCode), bits | Int(kInfinityBits), bits);
   return AsFloats(bits | (hn::ShiftLeft<31 - E::kSignBit>(codes) & Int(~kMagnitudeMask)));
 }
 
 template <class E>
-void DecodeSpan(const uint8_t* codes, int64_t count, const float* factors, int64_t region, bool positive_zero, float* values) {
+void DecodeSpan(const uint8_t* codes, int64_t count, const float* factors, int64_t region,
+                bool positive_zero, float* values) {
   const int shift = std::countr_zero(static_cast<uint64_t>(region));
   // Adding a negative zero changes nothing, and a positive one changes only a negative zero.
   const Floats zero = hn::Set(kF, positive_zero ? 0.0F : -0.0F);
@@ -196,12 +212,14 @@ void Search(const float* values, int64_t blocks, float global_reciprocal, int32_
   for (int64_t first = 0; first < blocks; first += kLanes) {
     const Ints places = hn::ShiftLeft<4>(hn::Min(hn::Iota(kI, first), Int(blocks - 1)));
     Floats magnitudes[kChunk];
-    for (int i = 0; i < kChunk; ++i) magnitudes[i] = hn::Abs(hn::GatherIndex(kF, values + i, places));
+    for (int i = 0; i < kChunk; ++i)
+      magnitudes[i] = hn::Abs(hn::GatherIndex(kF, values + i, places));
     const Ints start = hn::LoadN(kI, scale_codes + first, blocks - first);
     Ints best = start;
     Floats least = hn::Inf(kF);
     for (int n = 0; n <= TwoLevelScale::kSearchBelow + TwoLevelScale::kSearchAbove; ++n) {
-      const Ints code = hn::Min(start + Int(TwoLevelScale::SearchOffset(n)), Int(E4M3::kLargestCode));
+      const Ints code =
+          hn::Min(start + Int(TwoLevelScale::SearchOffset(n)), Int(E4M3::kLargestCode));
       const Floats scale = DecodeLanes<E4M3>(code);
       const Floats factor = reciprocal / scale;
       Floats error = hn::Zero(kF);
@@ -246,8 +264,14 @@ constexpr ElementSteps<E> kElement = {EncodeSpan<E>, DecodeSpan<E>};
 }  // namespace
 
 const Steps* GetSteps() {
-  static const Steps steps = {hwy::TargetName(HWY_TARGET), Widen, Narrow, Amax, Search, Compare,
-                              {kElement<E4M3>, kElement<E5M2>, kElement<E2M3>, kElement<E3M2>, kElement<E2M1>}};
+  static const Steps steps = {
+      hwy::TargetName(HWY_TARGET),
+      Widen,
+      Narrow,
+      Amax,
+      Search,
+      Compare,
+      {kElement<E4M3>, kElement<E5M2>, kElement<E2M3>, kElement<E3M2>, kElement<E2M1>}};
   return &steps;
 }
 

@@ -22,8 +22,10 @@ enum class Scaling : uint8_t { kMultiply, kMultiplyTiesAway, kDivide };
 // In both steps, each run of `region` elements has one entry of `factors`.
 template <class E>
 struct ElementSteps {
-  void (*encode)(const float* values, int64_t count, const float* factors, int64_t region, Scaling scaling, uint8_t* codes);
-  void (*decode)(const uint8_t* codes, int64_t count, const float* factors, int64_t region, bool positive_zero, float* values);
+  void (*encode)(const float* values, int64_t count, const float* factors, int64_t region,
+                 Scaling scaling, uint8_t* codes);
+  void (*decode)(const uint8_t* codes, int64_t count, const float* factors, int64_t region,
+                 bool positive_zero, float* values);
 };
 
 struct Steps {
@@ -34,13 +36,18 @@ struct Steps {
   // The F32 bits of the largest magnitude in each run of `region` elements.
   void (*amax)(const float* values, int64_t count, int64_t region, uint32_t* amaxes);
   // TwoLevelScale::Search for each of `blocks`. The buffers must have room for a whole span.
-  void (*search)(const float* values, int64_t blocks, float global_reciprocal, int32_t* scale_codes);
+  void (*search)(const float* values, int64_t blocks, float global_reciprocal,
+                 int32_t* scale_codes);
   // Adds to the sums and the worst difference of `result`.
   void (*compare)(const float* values, const float* restored, int64_t count, TaskResult& result);
-  std::tuple<ElementSteps<E4M3>, ElementSteps<E5M2>, ElementSteps<E2M3>, ElementSteps<E3M2>, ElementSteps<E2M1>> elements;
+  std::tuple<ElementSteps<E4M3>, ElementSteps<E5M2>, ElementSteps<E2M3>, ElementSteps<E3M2>,
+             ElementSteps<E2M1>>
+      elements;
 
   template <class E>
-  const ElementSteps<E>& Of() const { return std::get<ElementSteps<E>>(elements); }
+  const ElementSteps<E>& Of() const {
+    return std::get<ElementSteps<E>>(elements);
+  }
 };
 
 // For the best instruction set that this CPU has.

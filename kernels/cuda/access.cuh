@@ -14,7 +14,8 @@ static __device__ __noinline__ Vector LoadSlowly(const uint8_t* from, int bytes)
   if ((reinterpret_cast<uintptr_t>(from) | bytes) % 2 == 0) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (2 * i < bytes) word[i / 2] |= __ldg(reinterpret_cast<const uint16_t*>(from) + i) << (i % 2 * 16);
+      if (2 * i < bytes)
+        word[i / 2] |= __ldg(reinterpret_cast<const uint16_t*>(from) + i) << (i % 2 * 16);
     }
   } else {
 #pragma unroll

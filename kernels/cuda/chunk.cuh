@@ -24,13 +24,15 @@ struct Chunk {
       for (int v = 0; v < kVectors; ++v) chunk.Set(v, LoadAligned<16>(from + 16 * v));
     } else if (count > 0) {
 #pragma unroll
-      for (int v = 0; v < kVectors; ++v) chunk.Set(v, LoadSlowly(from + 16 * v, count * kElementBytes - 16 * v));
+      for (int v = 0; v < kVectors; ++v)
+        chunk.Set(v, LoadSlowly(from + 16 * v, count * kElementBytes - 16 * v));
     }
     return chunk;
   }
 
   // Chunk number `index` of a row of the task's values.
-  static __device__ __forceinline__ Chunk Load(const Task& task, const Grid& grid, uint32_t row, uint32_t index) {
+  static __device__ __forceinline__ Chunk Load(const Task& task, const Grid& grid, uint32_t row,
+                                               uint32_t index) {
     return Load(task.values.At(row, int64_t{index} * kBytes), ElementsIn<kChunk>(grid, row, index));
   }
 
@@ -48,7 +50,8 @@ struct Chunk {
   __device__ __forceinline__ float operator[](int i) const {
     if constexpr (kType == DType::kF32) return FloatFrom(word[i]);
     const uint32_t pair = word[i / 2];
-    if constexpr (kType == DType::kBf16) return FloatFrom(i % 2 == 0 ? pair << 16 : pair & 0xFFFF0000);
+    if constexpr (kType == DType::kBf16)
+      return FloatFrom(i % 2 == 0 ? pair << 16 : pair & 0xFFFF0000);
     return __half2float(__ushort_as_half(i % 2 == 0 ? pair : pair >> 16));
   }
 

@@ -69,7 +69,8 @@ template <class E>
 __device__ __forceinline__ uint32_t EncodeFp6ThroughFp8(const float* x) {
   float scaled[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) scaled[i] = ClampMagnitude(x[i], E::kLargest) * (1 / kFp8LikeRatio<E>);
+  for (int i = 0; i < 4; ++i)
+    scaled[i] = ClampMagnitude(x[i], E::kLargest) * (1 / kFp8LikeRatio<E>);
   const uint32_t word = EncodeWord<Fp8Like<E>>(scaled);
   return (word & 0x1F1F1F1F) | (word >> 2 & 0x20202020);
 }
@@ -85,9 +86,12 @@ __device__ __forceinline__ ChunkCodes<E> Pack(const ChunkValues& values) {
 #if QD_HAS_NARROW_CVT
   return by_words(EncodeWord<E>);
 #elif QD_HAS_FP8_CVT
-  if constexpr (E::kSignBit == 7) return by_words(EncodeWord<E>);
-  else if constexpr (E::kSignBit == 5) return by_words(EncodeFp6ThroughFp8<E>);
-  else return PackInSoftware<E>(values);
+  if constexpr (E::kSignBit == 7)
+    return by_words(EncodeWord<E>);
+  else if constexpr (E::kSignBit == 5)
+    return by_words(EncodeFp6ThroughFp8<E>);
+  else
+    return PackInSoftware<E>(values);
 #else
   return PackInSoftware<E>(values);
 #endif
@@ -107,7 +111,9 @@ __device__ __forceinline__ float2 DecodePair(uint32_t codes) {
   } else if constexpr (std::is_same_v<E, E3M2>) {
     asm("cvt.rn.f16x2.e3m2x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(pair & 0x3F3F)));
   } else {
-    asm("{ .reg .b8 low, high; mov.b16 {low, high}, %1; cvt.rn.f16x2.e2m1x2 %0, low; }" : "=r"(halves) : "h"(pair));
+    asm("{ .reg .b8 low, high; mov.b16 {low, high}, %1; cvt.rn.f16x2.e2m1x2 %0, low; }"
+        : "=r"(halves)
+        : "h"(pair));
   }
   return __half22float2(reinterpret_cast<const __half2&>(halves));
 }
@@ -115,7 +121,8 @@ __device__ __forceinline__ float2 DecodePair(uint32_t codes) {
 template <class E>
 __device__ __forceinline__ float4 DecodeFourInSoftware(uint32_t codes) {
   constexpr int kBits = E::kStoredBits;
-  return {Decode<E>(codes), Decode<E>(codes >> kBits), Decode<E>(codes >> 2 * kBits), Decode<E>(codes >> 3 * kBits)};
+  return {Decode<E>(codes), Decode<E>(codes >> kBits), Decode<E>(codes >> 2 * kBits),
+          Decode<E>(codes >> 3 * kBits)};
 }
 
 // The values of the four lowest codes of a word.
@@ -133,7 +140,8 @@ __device__ __forceinline__ float4 DecodeFour(uint32_t codes) {
     const float2 high = DecodePair<E>(codes >> 2 * E::kStoredBits);
     return {low.x, low.y, high.x, high.y};
   } else if constexpr (std::is_same_v<E, E2M1>) {
-    // Nibbles are byte selectors, so one permute looks up four magnitudes as E5M2, and one the signs.
+    // Nibbles are byte selectors, so one permute looks up four magnitudes as E5M2, and one the
+    // signs.
     const uint32_t magnitudes = __byte_perm(0x3E3C3800, 0x46444240, codes & 0x7777);
     return DecodeFour<E5M2>(magnitudes | __byte_perm(0x8000, 0, codes >> 3 & 0x1111));
   } else if constexpr (E::kSignBit == 5) {

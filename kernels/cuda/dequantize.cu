@@ -46,7 +46,8 @@ struct Dequantize : BodyDefaults {
     uint32_t scale;
   };
 
-  static __device__ __forceinline__ Unit Fetch(const Task& task, const Grid& grid, uint32_t index, int part) {
+  static __device__ __forceinline__ Unit Fetch(const Task& task, const Grid& grid, uint32_t index,
+                                               int part) {
     Unit unit{.row = grid.across.Divide(index)};
     unit.chunk = index - unit.row * grid.across.value;
     if constexpr (F::kRagged) {
@@ -55,7 +56,8 @@ struct Dequantize : BodyDefaults {
       unit.count = unit.row < grid.rows ? kUnit : 0;
     }
     if (unit.count <= 0) return unit;
-    const uint8_t* codes = task.rowwise.data.At(unit.row, ChunkOffset<F>(unit.chunk) + part * kCodeBytes);
+    const uint8_t* codes =
+        task.rowwise.data.At(unit.row, ChunkOffset<F>(unit.chunk) + part * kCodeBytes);
     if constexpr (F::kFbgemm) {
 #pragma unroll
       for (int i = 0; i < kCodeBytes; ++i) unit.codes.x |= __ldg(codes + i) << (8 * i);
@@ -63,7 +65,8 @@ struct Dequantize : BodyDefaults {
       unit.codes = Load<kCodeBytes>(codes, unit.count * Element::kStoredBits / 8);
     }
     const uint32_t row = F::kRegionRows == kWhole ? 0 : unit.row / Max(F::kRegionRows, 1);
-    const uint32_t column = F::kRegionColumns == kWhole ? 0 : unit.chunk / Max(F::kRegionColumns / kChunk, 1);
+    const uint32_t column =
+        F::kRegionColumns == kWhole ? 0 : unit.chunk / Max(F::kRegionColumns / kChunk, 1);
     unit.scale = Load<sizeof(Stored)>(ScaleAddress<F>(task.rowwise, task.swizzled, row, column)).x;
     return unit;
   }
@@ -72,7 +75,8 @@ struct Dequantize : BodyDefaults {
     float scale = FloatFrom(unit.scale);
     if constexpr (sizeof(Stored) == 1) scale = F::Scale::Value(unit.scale, context);
     const auto four = [&](uint32_t codes) {
-      const float4 x = context.software ? DecodeFourInSoftware<Element>(codes) : DecodeFour<Element>(codes);
+      const float4 x =
+          context.software ? DecodeFourInSoftware<Element>(codes) : DecodeFour<Element>(codes);
       // Adding a positive zero changes only a negative one.
       const auto times = [&](float q) { return F::kFbgemm ? fmaf(q, scale, 0) : q * scale; };
       return float4{times(x.x), times(x.y), times(x.z), times(x.w)};

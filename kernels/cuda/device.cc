@@ -29,7 +29,8 @@ absl::StatusOr<DeviceInfo> Describe(int ordinal) {
   cudaDeviceProp properties{};
   QD_RETURN_IF_ERROR(ToStatus(cudaGetDeviceProperties(&properties, ordinal), "describing a GPU"));
   int kilohertz = 0;
-  QD_RETURN_IF_ERROR(ToStatus(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, ordinal), "describing a GPU"));
+  QD_RETURN_IF_ERROR(ToStatus(
+      cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, ordinal), "describing a GPU"));
   return DeviceInfo{
       .id = FormatUuid(properties.uuid),
       .model = properties.name,
@@ -46,11 +47,14 @@ absl::StatusOr<DeviceInfo> Describe(int ordinal) {
 // The runtime API cannot measure an allocation, and the driver is not linked.
 absl::StatusOr<int64_t> AllocationSize(void* base) {
   void* function = nullptr;
-  QD_RETURN_IF_ERROR(ToStatus(cudaGetDriverEntryPointByVersion("cuMemGetAddressRange", &function, 12000, cudaEnableDefault), "measuring a region"));
+  QD_RETURN_IF_ERROR(ToStatus(
+      cudaGetDriverEntryPointByVersion("cuMemGetAddressRange", &function, 12000, cudaEnableDefault),
+      "measuring a region"));
   const auto address = reinterpret_cast<CUdeviceptr>(base);
   CUdeviceptr start = 0;
   size_t size = 0;
-  if (function == nullptr || reinterpret_cast<decltype(&cuMemGetAddressRange)>(function)(&start, &size, address) != CUDA_SUCCESS) {
+  if (function == nullptr || reinterpret_cast<decltype(&cuMemGetAddressRange)>(function)(
+                                 &start, &size, address) != CUDA_SUCCESS) {
     return absl::InternalError("the driver could not measure the region");
   }
   return static_cast<int64_t>(start + size - address);
@@ -74,36 +78,44 @@ class CudaDevice final : public Device {
   absl::StatusOr<Memory> Allocate(int64_t bytes) override {
     QD_RETURN_IF_ERROR(Select());
     void* address = nullptr;
-    QD_RETURN_IF_ERROR(ToStatus(cudaMalloc(&address, bytes), absl::StrCat("allocating ", bytes, " bytes on the GPU")));
+    QD_RETURN_IF_ERROR(ToStatus(cudaMalloc(&address, bytes),
+                                absl::StrCat("allocating ", bytes, " bytes on the GPU")));
     return Own(address, bytes, cudaFree);
   }
 
   absl::StatusOr<Memory> AllocateStaging(int64_t bytes) override {
     QD_RETURN_IF_ERROR(Select());
     void* address = nullptr;
-    QD_RETURN_IF_ERROR(ToStatus(cudaMallocHost(&address, bytes), absl::StrCat("pinning ", bytes, " bytes")));
+    QD_RETURN_IF_ERROR(
+        ToStatus(cudaMallocHost(&address, bytes), absl::StrCat("pinning ", bytes, " bytes")));
     return Own(address, bytes, cudaFreeHost);
   }
 
   absl::StatusOr<Memory> Import(std::string_view handle) override {
     cudaIpcMemHandle_t ipc{};
-    if (handle.size() != sizeof(ipc)) return Invalid("a CUDA IPC handle has ", sizeof(ipc), " bytes, not ", handle.size());
+    if (handle.size() != sizeof(ipc))
+      return Invalid("a CUDA IPC handle has ", sizeof(ipc), " bytes, not ", handle.size());
     std::memcpy(&ipc, handle.data(), sizeof(ipc));
     QD_RETURN_IF_ERROR(Select());
     void* address = nullptr;
-    const absl::Status opened = ToStatus(cudaIpcOpenMemHandle(&address, ipc, cudaIpcMemLazyEnablePeerAccess), "opening the IPC handle");
+    const absl::Status opened =
+        ToStatus(cudaIpcOpenMemHandle(&address, ipc, cudaIpcMemLazyEnablePeerAccess),
+                 "opening the IPC handle");
     if (absl::IsInternal(opened)) return Invalid(opened.message());
     QD_RETURN_IF_ERROR(opened);
     Memory memory = Own(address, 0, cudaIpcCloseMemHandle);
     // A handle from another GPU opens as peer memory, which is not what the client said it is.
     cudaPointerAttributes attributes{};
-    QD_RETURN_IF_ERROR(ToStatus(cudaPointerGetAttributes(&attributes, address), "describing a region"));
+    QD_RETURN_IF_ERROR(
+        ToStatus(cudaPointerGetAttributes(&attributes, address), "describing a region"));
     if (attributes.device != ordinal_) return Invalid("the handle names memory on another GPU");
     QD_ASSIGN_OR_RETURN(memory.size, AllocationSize(address));
     return memory;
   }
 
-  absl::StatusOr<std::unique_ptr<Stream>> NewStream() override { return cuda::NewStream(*this, ordinal_, software_); }
+  absl::StatusOr<std::unique_ptr<Stream>> NewStream() override {
+    return cuda::NewStream(*this, ordinal_, software_);
+  }
 
   void UseSoftwareConversions() override { software_ = true; }
 
@@ -133,7 +145,9 @@ absl::StatusOr<std::vector<std::unique_ptr<Device>>> FindGpus() {
   if (error == cudaErrorInsufficientDriver || error == cudaErrorStubLibrary) {
     int version = 0;
     cudaDriverGetVersion(&version);
-    return absl::NotFoundError(version == 0 ? "there is no NVIDIA driver" : "the NVIDIA driver is older than CUDA 13 needs (580)");
+    return absl::NotFoundError(version == 0
+                                   ? "there is no NVIDIA driver"
+                                   : "the NVIDIA driver is older than CUDA 13 needs (580)");
   }
   QD_RETURN_IF_ERROR(ToStatus(error, "looking for GPUs"));
   std::vector<std::unique_ptr<Device>> devices;

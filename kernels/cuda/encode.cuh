@@ -15,11 +15,13 @@ __device__ __noinline__ ChunkCodes<E> CallPackInSoftware(ChunkValues values) {
 }
 
 template <class E>
-__device__ __noinline__ ChunkCodes<E> CallPackStochastic(ChunkValues values, uint64_t seed, ElementIndices indices) {
+__device__ __noinline__ ChunkCodes<E> CallPackStochastic(ChunkValues values, uint64_t seed,
+                                                         ElementIndices indices) {
   return PackStochastic<E>(values, seed, indices);
 }
 
-static __device__ __noinline__ TwoLevelScale CallSearch(TwoLevelScale scale, ChunkValues values, float global_reciprocal) {
+static __device__ __noinline__ TwoLevelScale CallSearch(TwoLevelScale scale, ChunkValues values,
+                                                        float global_reciprocal) {
   return scale.Search(values, {.global_reciprocal = global_reciprocal});
 }
 
@@ -32,7 +34,8 @@ class Encoder {
   using Codes = ChunkCodes<Element>;
   static constexpr int kCodeBytes = sizeof(Codes);
 
-  __device__ __forceinline__ explicit Encoder(const Task& task) : task_(task), context_(ContextOf<F>(task)) {
+  __device__ __forceinline__ explicit Encoder(const Task& task)
+      : task_(task), context_(ContextOf<F>(task)) {
     if (!kEveryOption) context_.software = false;
   }
 
@@ -50,30 +53,39 @@ class Encoder {
     const Scale scale = ScaleFor(LaneMax<F::kRegionColumns / kChunk>(values.Amax()));
     if constexpr (kEveryOption && kHasGlobalScale<F>) {
       if (context_.rule == Rule::kSearch) {
-        return CallSearch(scale, Map(values, [](float x) { return x; }), context_.global_reciprocal);
+        return CallSearch(scale, Map(values, [](float x) { return x; }),
+                          context_.global_reciprocal);
       }
     }
     return scale;
   }
 
   template <DType kType>
-  __device__ __forceinline__ Codes Encode(const Chunk<kType>& values, const Scale& scale, uint32_t row, uint32_t chunk) const {
+  __device__ __forceinline__ Codes Encode(const Chunk<kType>& values, const Scale& scale,
+                                          uint32_t row, uint32_t chunk) const {
     if (!scale.finite) return {};
     if (kEveryOption && task_.stochastic) {
-      return CallPackStochastic<Element>(Map(values, [&](float x) { return scale.Apply(x); }), task_.seed, Indices(row, chunk));
+      return CallPackStochastic<Element>(Map(values, [&](float x) { return scale.Apply(x); }),
+                                         task_.seed, Indices(row, chunk));
     }
-    const ChunkValues scaled = Map(values, [&](float x) { return F::kFbgemm ? BreakTieAway(scale.Apply(x)) : scale.Apply(x); });
+    const ChunkValues scaled = Map(values, [&](float x) {
+      return F::kFbgemm ? BreakTieAway(scale.Apply(x)) : scale.Apply(x);
+    });
     return context_.software ? CallPackInSoftware<Element>(scaled) : Pack<Element>(scaled);
   }
 
-  __device__ __forceinline__ void StoreCodes(const Codes& codes, uint32_t row, uint32_t chunk, int count) const {
+  __device__ __forceinline__ void StoreCodes(const Codes& codes, uint32_t row, uint32_t chunk,
+                                             int count) const {
     Vector vector{codes.word[0], codes.word[1]};
-    if constexpr (kCodeBytes == 16) vector = {codes.word[0], codes.word[1], codes.word[2], codes.word[3]};
-    Store<kCodeBytes>(planes().data.At(row, ChunkOffset<F>(chunk)), vector, count * Element::kStoredBits / 8);
+    if constexpr (kCodeBytes == 16)
+      vector = {codes.word[0], codes.word[1], codes.word[2], codes.word[3]};
+    Store<kCodeBytes>(planes().data.At(row, ChunkOffset<F>(chunk)), vector,
+                      count * Element::kStoredBits / 8);
   }
 
   // `row` and `column` count regions.
-  __device__ __forceinline__ void StoreScale(typename Scale::Stored stored, uint32_t row, uint32_t column) const {
+  __device__ __forceinline__ void StoreScale(typename Scale::Stored stored, uint32_t row,
+                                             uint32_t column) const {
     uint8_t* to = ScaleAddress<F>(planes(), task_.swizzled, row, column);
     if constexpr (sizeof(stored) == 4) {
       Store<4>(to, {BitsOf(stored)});
@@ -84,7 +96,8 @@ class Encoder {
 
   // All the steps, for a region that lies along a row. The whole warp must call this.
   template <DType kType>
-  __device__ __forceinline__ void Write(const Chunk<kType>& values, uint32_t row, uint32_t chunk, int count) const {
+  __device__ __forceinline__ void Write(const Chunk<kType>& values, uint32_t row, uint32_t chunk,
+                                        int count) const {
     constexpr int kLanes = F::kRegionColumns / kChunk;
     const Scale scale = ScaleAcrossLanes(values);
     if (count == 0) return;
@@ -101,7 +114,9 @@ class Encoder {
     return mapped;
   }
 
-  __device__ __forceinline__ const QuantizedPlanes& planes() const { return kTransposed ? task_.transposed : task_.rowwise; }
+  __device__ __forceinline__ const QuantizedPlanes& planes() const {
+    return kTransposed ? task_.transposed : task_.rowwise;
+  }
 
   __device__ __forceinline__ ElementIndices Indices(uint32_t row, uint32_t chunk) const {
     const uint64_t row_stride = kTransposed ? 1 : task_.index_pitch;

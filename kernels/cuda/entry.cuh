@@ -45,7 +45,8 @@ __device__ __forceinline__ int FindTask(const Batch& batch) {
 }
 
 template <class Body>
-__global__ void __launch_bounds__(Body::kThreads, FittingBlocks(Body::kThreads, Min(Body::kMinBlocks, 6)))
+__global__ void __launch_bounds__(Body::kThreads,
+                                  FittingBlocks(Body::kThreads, Min(Body::kMinBlocks, 6)))
     RunMany(const Batch batch) {
   const int index = FindTask(batch);
   const PlannedTask& __restrict__ planned = batch.tasks[index];
@@ -88,8 +89,9 @@ __device__ __forceinline__ uint32_t LaneMax(uint32_t value) {
     return __reduce_max_sync(kAllLanes, value);
   } else {
 #pragma unroll
-  for (int step = 1; step < kLanes; step *= 2) value = Max(value, __shfl_xor_sync(kAllLanes, value, step));
-  return value;
+    for (int step = 1; step < kLanes; step *= 2)
+      value = Max(value, __shfl_xor_sync(kAllLanes, value, step));
+    return value;
   }
 }
 

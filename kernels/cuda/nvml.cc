@@ -27,7 +27,8 @@ constexpr std::array<std::pair<uint64_t, std::string_view>, 6> kThrottleReasons 
 template <class... Arguments>
 int CallIn(void* library, const char* name, Arguments... arguments) {
   void* function = library == nullptr ? nullptr : dlsym(library, name);
-  return function == nullptr ? kMissing : reinterpret_cast<int (*)(Arguments...)>(function)(arguments...);
+  return function == nullptr ? kMissing
+                             : reinterpret_cast<int (*)(Arguments...)>(function)(arguments...);
 }
 
 template <class... Arguments>
@@ -57,7 +58,8 @@ void ReadManagementState(const std::string& uuid, DeviceState& state) {
   }
   // Asked with no room for a list, the call gives the count. One of them is this process.
   unsigned count = 0;
-  if (Call("nvmlDeviceGetComputeRunningProcesses_v3", device, &count, static_cast<void*>(nullptr)) == kInsufficientSize) {
+  if (Call("nvmlDeviceGetComputeRunningProcesses_v3", device, &count,
+           static_cast<void*>(nullptr)) == kInsufficientSize) {
     state.other_processes = std::max(static_cast<int>(count) - 1, 0);
   }
 }

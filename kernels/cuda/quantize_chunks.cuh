@@ -13,7 +13,9 @@ struct ChunkPosition {
   int count;
 
   __device__ __forceinline__ ChunkPosition(const Grid& grid, uint32_t index)
-      : row(grid.across.Divide(index)), chunk(index - row * grid.across.value), count(ElementsIn<kChunk>(grid, row, chunk)) {}
+      : row(grid.across.Divide(index)),
+        chunk(index - row * grid.across.value),
+        count(ElementsIn<kChunk>(grid, row, chunk)) {}
 };
 
 inline Grid ChunkGrid(const Task& task, int lanes_per_region, int chunks_per_block) {
@@ -29,19 +31,24 @@ struct SwizzlePadding {
   int64_t rows, columns, extra_columns, beside, total;
 
   QD_SHARED SwizzlePadding(int64_t rows, int64_t columns)
-      : rows(rows), columns(columns), extra_columns(-columns & (kSwizzleColumns - 1)), beside(rows * extra_columns),
+      : rows(rows),
+        columns(columns),
+        extra_columns(-columns & (kSwizzleColumns - 1)),
+        beside(rows * extra_columns),
         total(beside + (-rows & (kSwizzleRows - 1)) * (columns + extra_columns)) {}
 };
 
 // Clears the padding's bytes from `first` on, `step` apart.
 template <class F>
-__device__ __noinline__ void ClearSwizzlePadding(Plane scale, int64_t rows, int64_t columns, int64_t first, int64_t step) {
+__device__ __noinline__ void ClearSwizzlePadding(Plane scale, int64_t rows, int64_t columns,
+                                                 int64_t first, int64_t step) {
   const SwizzlePadding padding(rows, columns);
   for (int64_t i = first; i < padding.total; i += step) {
     const bool beside = i < padding.beside;
     const int64_t width = beside ? padding.extra_columns : columns + padding.extra_columns;
     const int64_t n = beside ? i : i - padding.beside;
-    *ScaleAddress<F>({.scale = scale}, true, n / width + (beside ? 0 : rows), n % width + (beside ? columns : 0)) = 0;
+    *ScaleAddress<F>({.scale = scale}, true, n / width + (beside ? 0 : rows),
+                     n % width + (beside ? columns : 0)) = 0;
   }
 }
 
@@ -53,7 +60,8 @@ struct QuantizeChunks : BodyDefaults {
   static Grid Plan(const Task& task) {
     Grid grid = ChunkGrid(task, F::kRegionColumns / kChunk, kThreads);
     if (task.swizzled) {
-      grid.blocks += CeilDiv<int64_t>(SwizzlePadding(task.rows, task.columns / F::kRegionColumns).total, kThreads);
+      grid.blocks += CeilDiv<int64_t>(
+          SwizzlePadding(task.rows, task.columns / F::kRegionColumns).total, kThreads);
     }
     return grid;
   }
@@ -62,7 +70,8 @@ struct QuantizeChunks : BodyDefaults {
   static __device__ __forceinline__ void Run(const Task& task, const Grid& grid, uint32_t block) {
     if (kSwizzles && block >= grid.work_blocks) {
       ClearSwizzlePadding<F>(task.rowwise.scale, task.rows, task.columns / F::kRegionColumns,
-                             int64_t{block - grid.work_blocks} * kThreads + threadIdx.x, int64_t{grid.blocks - grid.work_blocks} * kThreads);
+                             int64_t{block - grid.work_blocks} * kThreads + threadIdx.x,
+                             int64_t{grid.blocks - grid.work_blocks} * kThreads);
       return;
     }
     const ChunkPosition at(grid, block * kThreads + threadIdx.x);
@@ -104,7 +113,8 @@ struct QuantizeInline : BodyDefaults {
     for (int i = 0; i < 8; ++i) mine[i] = codes.word[i / 4] >> (i % 4 * 8);
     if (lane % 2 == 1) mine[8] = scale.stored;
     __syncwarp();
-    if (lane < kInlineGroupBytes) StoreAligned<16>(data.bytes + ChunkOffset<F>(index - lane) + 16 * lane, line[lane]);
+    if (lane < kInlineGroupBytes)
+      StoreAligned<16>(data.bytes + ChunkOffset<F>(index - lane) + 16 * lane, line[lane]);
   }
 };
 

@@ -43,7 +43,8 @@ struct QuantizeRows : BodyDefaults {
     if (lanes >= 32) {
       amax = WarpsMax(amax, lanes / 32);
     } else {
-      for (uint32_t step = 1; step < lanes; step *= 2) amax = Max(amax, __shfl_xor_sync(kAllLanes, amax, step));
+      for (uint32_t step = 1; step < lanes; step *= 2)
+        amax = Max(amax, __shfl_xor_sync(kAllLanes, amax, step));
     }
     if (row >= grid.rows) return;
 
@@ -51,7 +52,8 @@ struct QuantizeRows : BodyDefaults {
     const auto scale = encoder.ScaleFor(amax);
     if (lane == 0) encoder.StoreScale(scale.stored, row, 0);
     const auto write = [&](const Chunk<kType>& values, uint32_t chunk) {
-      encoder.StoreCodes(encoder.Encode(values, scale, row, chunk), row, chunk, ElementsIn<kChunk>(grid, row, chunk));
+      encoder.StoreCodes(encoder.Encode(values, scale, row, chunk), row, chunk,
+                         ElementsIn<kChunk>(grid, row, chunk));
     };
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
@@ -89,7 +91,8 @@ struct QuantizeBlocks : BodyDefaults {
 
     Chunk<kType> held[kHeld];
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) held[i] = Chunk<kType>::Load(task, grid, first_row + i * kRowStep, chunk);
+    for (int i = 0; i < kHeld; ++i)
+      held[i] = Chunk<kType>::Load(task, grid, first_row + i * kRowStep, chunk);
     uint32_t amax = 0;
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) amax = Max(amax, held[i].Amax());
@@ -103,7 +106,8 @@ struct QuantizeBlocks : BodyDefaults {
     for (int i = 0; i < kHeld; ++i) {
       const uint32_t row = first_row + i * kRowStep;
       const int count = ElementsIn<kChunk>(grid, row, chunk);
-      if (count > 0) encoder.StoreCodes(encoder.Encode(held[i], scale, row, chunk), row, chunk, count);
+      if (count > 0)
+        encoder.StoreCodes(encoder.Encode(held[i], scale, row, chunk), row, chunk, count);
     }
   }
 };

@@ -51,7 +51,8 @@ struct Compare : BodyDefaults {
     for (int round = 0; round < kRounds; ++round) {
       const ChunkPosition at(grid, (block * kRounds + round) * kThreads + threadIdx.x);
       const auto values = Chunk<kType>::Load(task, grid, at.row, at.chunk);
-      const auto restored = Restored::Load(task.rowwise.data.At(at.row, int64_t{at.chunk} * Restored::kBytes), at.count);
+      const auto restored = Restored::Load(
+          task.rowwise.data.At(at.row, int64_t{at.chunk} * Restored::kBytes), at.count);
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
         const float difference = values[i] - restored[i];
@@ -70,7 +71,8 @@ struct Compare : BodyDefaults {
 }  // namespace
 
 KernelEntry ReduceEntry(const Kernel& kernel) {
-  return kernel.op == Op::kAmax ? EntryFor<Amax, void>(kernel.dtype) : EntryFor<Compare, void>(kernel.dtype);
+  return kernel.op == Op::kAmax ? EntryFor<Amax, void>(kernel.dtype)
+                                : EntryFor<Compare, void>(kernel.dtype);
 }
 
 }  // namespace quantd::cuda

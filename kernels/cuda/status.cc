@@ -35,7 +35,8 @@ absl::StatusCode CodeOf(cudaError_t error) {
 absl::Status ToStatus(cudaError_t error, std::string_view what) {
   if (error == cudaSuccess) return absl::OkStatus();
   cudaGetLastError();  // Otherwise this thread would report the error again.
-  return {CodeOf(error), absl::StrCat(what, ": ", cudaGetErrorString(error), " (", cudaGetErrorName(error), ")")};
+  return {CodeOf(error),
+          absl::StrCat(what, ": ", cudaGetErrorString(error), " (", cudaGetErrorName(error), ")")};
 }
 
 }  // namespace quantd::cuda

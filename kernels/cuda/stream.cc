@@ -47,7 +47,8 @@ class Stopwatch {
   // The stream must have finished.
   absl::StatusOr<double> Seconds() const {
     float milliseconds = 0;
-    QD_RETURN_IF_ERROR(ToStatus(cudaEventElapsedTime(&milliseconds, start_.get(), stop_.get()), "reading an event"));
+    QD_RETURN_IF_ERROR(ToStatus(cudaEventElapsedTime(&milliseconds, start_.get(), stop_.get()),
+                                "reading an event"));
     return milliseconds * 1e-3;
   }
 
@@ -75,8 +76,10 @@ class TablePages {
     auto* ends = reinterpret_cast<uint32_t*>(host);
     for (uint32_t end = 0; const PlannedTask& task : tasks) *ends++ = end += task.grid.blocks;
     std::memcpy(host + ends_bytes, tasks.data(), tasks.size_bytes());
-    QD_RETURN_IF_ERROR(ToStatus(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, stream), "uploading tasks"));
-    return Batch{reinterpret_cast<const PlannedTask*>(device + ends_bytes), reinterpret_cast<const uint32_t*>(device), static_cast<int>(tasks.size())};
+    QD_RETURN_IF_ERROR(ToStatus(
+        cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, stream), "uploading tasks"));
+    return Batch{reinterpret_cast<const PlannedTask*>(device + ends_bytes),
+                 reinterpret_cast<const uint32_t*>(device), static_cast<int>(tasks.size())};
   }
 
   // Call when no launch that uses the tables is left.
@@ -95,11 +98,15 @@ class TablePages {
 KernelEntry EntryOf(const Kernel& kernel) {
   switch (kernel.op) {
     case Op::kQuantize:
-      return kernel.orientation == Orientation::kRowwise ? QuantizeEntry(kernel) : TransposeEntry(kernel);
-    case Op::kDequantize: return DequantizeEntry(kernel);
+      return kernel.orientation == Orientation::kRowwise ? QuantizeEntry(kernel)
+                                                         : TransposeEntry(kernel);
+    case Op::kDequantize:
+      return DequantizeEntry(kernel);
     case Op::kAmax:
-    case Op::kCompare: return ReduceEntry(kernel);
-    case Op::kTraffic: break;
+    case Op::kCompare:
+      return ReduceEntry(kernel);
+    case Op::kTraffic:
+      break;
   }
   return TrafficEntry(kernel);
 }
@@ -117,13 +124,17 @@ struct Call {
 absl::Status Issue(std::span<Call> calls, cudaStream_t stream) {
   for (Call& call : calls) {
     void* argument = call.many.count == 0 ? static_cast<void*>(&call.one) : &call.many;
-    QD_RETURN_IF_ERROR(ToStatus(cudaLaunchKernel(call.function(), dim3(call.blocks), dim3(call.entry.threads), &argument, call.entry.shared_bytes, stream), "launching a kernel"));
+    QD_RETURN_IF_ERROR(
+        ToStatus(cudaLaunchKernel(call.function(), dim3(call.blocks), dim3(call.entry.threads),
+                                  &argument, call.entry.shared_bytes, stream),
+                 "launching a kernel"));
   }
   return absl::OkStatus();
 }
 
 // Appends the calls of `launch`: one, unless it has more tasks or blocks than a grid takes.
-absl::Status Prepare(const Launch& launch, bool software, TablePages& tables, cudaStream_t stream, std::vector<Call>& calls) {
+absl::Status Prepare(const Launch& launch, bool software, TablePages& tables, cudaStream_t stream,
+                     std::vector<Call>& calls) {
   const KernelEntry entry = EntryOf(launch.kernel);
   std::vector<PlannedTask> planned;
   uint32_t blocks = 0;
@@ -136,7 +147,10 @@ absl::Status Prepare(const Launch& launch, bool software, TablePages& tables, cu
     planned.clear();
     calls.push_back(call);
     if (entry.shared_bytes <= 48 * 1024) return absl::OkStatus();
-    return ToStatus(cudaFuncSetAttribute(call.function(), cudaFuncAttributeMaxDynamicSharedMemorySize, entry.shared_bytes), "raising a kernel's shared memory");
+    return ToStatus(
+        cudaFuncSetAttribute(call.function(), cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             entry.shared_bytes),
+        "raising a kernel's shared memory");
   };
   for (Task task : launch.tasks) {
     task.context.software |= software;
@@ -155,26 +169,32 @@ absl::Status Prepare(const Launch& launch, bool software, TablePages& tables, cu
 
 class CudaReplay final : public Replay {
  public:
-  CudaReplay(Device& device, cudaStream_t stream, Stopwatch stopwatch) : stream_(stream), tables_(device), stopwatch_(std::move(stopwatch)) {}
+  CudaReplay(Device& device, cudaStream_t stream, Stopwatch stopwatch)
+      : stream_(stream), tables_(device), stopwatch_(std::move(stopwatch)) {}
 
-  absl::Status Add(const Launch& launch, bool software) { return Prepare(launch, software, tables_, stream_, calls_); }
+  absl::Status Add(const Launch& launch, bool software) {
+    return Prepare(launch, software, tables_, stream_, calls_);
+  }
 
   absl::Status Capture() {
-    QD_RETURN_IF_ERROR(ToStatus(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeRelaxed), "capturing a graph"));
+    QD_RETURN_IF_ERROR(ToStatus(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeRelaxed),
+                                "capturing a graph"));
     absl::Status status = Issue(calls_, stream_);
     cudaGraph_t captured = nullptr;
     status.Update(ToStatus(cudaStreamEndCapture(stream_, &captured), "capturing a graph"));
     const Owned<cudaGraph_t, cudaGraphDestroy> graph(captured);
     QD_RETURN_IF_ERROR(status);
     cudaGraphExec_t executable = nullptr;
-    QD_RETURN_IF_ERROR(ToStatus(cudaGraphInstantiate(&executable, graph.get()), "building a graph"));
+    QD_RETURN_IF_ERROR(
+        ToStatus(cudaGraphInstantiate(&executable, graph.get()), "building a graph"));
     graph_.reset(executable);
     return absl::OkStatus();
   }
 
   absl::StatusOr<double> Run() override {
     QD_RETURN_IF_ERROR(stopwatch_.Time(stream_, [&] {
-      return graph_ ? ToStatus(cudaGraphLaunch(graph_.get(), stream_), "launching a graph") : Issue(calls_, stream_);
+      return graph_ ? ToStatus(cudaGraphLaunch(graph_.get(), stream_), "launching a graph")
+                    : Issue(calls_, stream_);
     }));
     QD_RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(stream_), "running kernels"));
     return stopwatch_.Seconds();
@@ -197,9 +217,13 @@ class CudaStream final : public Stream {
     if (extent.bytes() == 0) return absl::OkStatus();
     QD_RETURN_IF_ERROR(Select());
     if (extent.rows == 1 || (to.pitch == extent.row_bytes && from.pitch == extent.row_bytes)) {
-      return ToStatus(cudaMemcpyAsync(to.bytes, from.bytes, extent.bytes(), cudaMemcpyDefault, stream_.get()), "copying");
+      return ToStatus(
+          cudaMemcpyAsync(to.bytes, from.bytes, extent.bytes(), cudaMemcpyDefault, stream_.get()),
+          "copying");
     }
-    return ToStatus(cudaMemcpy2DAsync(to.bytes, to.pitch, from.bytes, from.pitch, extent.row_bytes, extent.rows, cudaMemcpyDefault, stream_.get()), "copying");
+    return ToStatus(cudaMemcpy2DAsync(to.bytes, to.pitch, from.bytes, from.pitch, extent.row_bytes,
+                                      extent.rows, cudaMemcpyDefault, stream_.get()),
+                    "copying");
   }
 
   absl::Status Enqueue(const Launch& launch) override {
@@ -210,7 +234,8 @@ class CudaStream final : public Stream {
     }
     std::vector<Call> calls;
     QD_RETURN_IF_ERROR(Prepare(launch, software_, tables_, stream_.get(), calls));
-    QD_RETURN_IF_ERROR(stopwatches_[running_].Time(stream_.get(), [&] { return Issue(calls, stream_.get()); }));
+    QD_RETURN_IF_ERROR(
+        stopwatches_[running_].Time(stream_.get(), [&] { return Issue(calls, stream_.get()); }));
     ++running_;
     return absl::OkStatus();
   }
@@ -225,7 +250,8 @@ class CudaStream final : public Stream {
     return seconds;
   }
 
-  absl::StatusOr<std::unique_ptr<Replay>> Record(std::span<const Launch> launches, bool as_graph) override {
+  absl::StatusOr<std::unique_ptr<Replay>> Record(std::span<const Launch> launches,
+                                                 bool as_graph) override {
     QD_RETURN_IF_ERROR(Select());
     QD_ASSIGN_OR_RETURN(Stopwatch stopwatch, Stopwatch::Create());
     auto replay = std::make_unique<CudaReplay>(device_, stream_.get(), std::move(stopwatch));
@@ -248,10 +274,12 @@ class CudaStream final : public Stream {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Stream>> NewStream(Device& device, int ordinal, const std::atomic<bool>& software) {
+absl::StatusOr<std::unique_ptr<Stream>> NewStream(Device& device, int ordinal,
+                                                  const std::atomic<bool>& software) {
   QD_RETURN_IF_ERROR(ToStatus(cudaSetDevice(ordinal), "selecting the GPU"));
   cudaStream_t stream = nullptr;
-  QD_RETURN_IF_ERROR(ToStatus(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream"));
+  QD_RETURN_IF_ERROR(
+      ToStatus(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream"));
   return std::make_unique<CudaStream>(device, ordinal, software, stream);
 }
 

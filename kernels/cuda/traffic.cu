@@ -16,7 +16,8 @@ struct Traffic : BodyDefaults {
     const int64_t larger = Max(task.values.pitch, task.rowwise.data.pitch) / 16;
     const int64_t smaller = Min(task.values.pitch, task.rowwise.data.pitch) / 16;
     Grid grid{.blocks = static_cast<uint32_t>(CeilDiv(larger, kBlockVectors))};
-    grid.across.reciprocal = CeilDiv<uint64_t>(CeilDiv<uint64_t>(smaller, 8) << 32, Max(grid.blocks, 1U));
+    grid.across.reciprocal =
+        CeilDiv<uint64_t>(CeilDiv<uint64_t>(smaller, 8) << 32, Max(grid.blocks, 1U));
     return grid;
   }
 
@@ -25,11 +26,13 @@ struct Traffic : BodyDefaults {
     int vectors;
   };
 
-  static __device__ __forceinline__ Span SpanOf(const Plane& plane, bool larger, const Grid& grid, uint32_t block) {
+  static __device__ __forceinline__ Span SpanOf(const Plane& plane, bool larger, const Grid& grid,
+                                                uint32_t block) {
     const uint64_t share = larger ? uint64_t{kBlockVectors / 8} << 32 : grid.across.reciprocal;
     const int64_t begin = (block * share >> 32) * 8;
     const int64_t end = Min<int64_t>(((block + 1) * share >> 32) * 8, plane.pitch >> 4);
-    return {plane.bytes + (begin + threadIdx.x) * 16, static_cast<int>(end - begin) - static_cast<int>(threadIdx.x)};
+    return {plane.bytes + (begin + threadIdx.x) * 16,
+            static_cast<int>(end - begin) - static_cast<int>(threadIdx.x)};
   }
 
   template <bool kEveryOption>
@@ -44,7 +47,8 @@ struct Traffic : BodyDefaults {
     const Span to = SpanOf(task.rowwise.data, !reads_more, grid, block);
     Vector mixed{threadIdx.x * 0x9E3779B9, block};
 #pragma unroll
-    for (const Vector& v : loaded) mixed = {mixed.x ^ v.x, mixed.y ^ v.y, mixed.z ^ v.z, mixed.w ^ v.w};
+    for (const Vector& v : loaded)
+      mixed = {mixed.x ^ v.x, mixed.y ^ v.y, mixed.z ^ v.z, mixed.w ^ v.w};
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
       if (i * kThreads < to.vectors) StoreAligned<16>(to.first + i * kThreads * 16, mixed);
@@ -57,7 +61,8 @@ struct Traffic : BodyDefaults {
 }  // namespace
 
 KernelEntry TrafficEntry(const Kernel& kernel) {
-  const KernelEntry entries[kTrafficVariants] = {EntryOf<Traffic<1>>(), EntryOf<Traffic<2>>(), EntryOf<Traffic<4>>(), EntryOf<Traffic<8>>()};
+  const KernelEntry entries[kTrafficVariants] = {EntryOf<Traffic<1>>(), EntryOf<Traffic<2>>(),
+                                                 EntryOf<Traffic<4>>(), EntryOf<Traffic<8>>()};
   return entries[kernel.traffic_variant];
 }
 

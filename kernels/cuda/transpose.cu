@@ -22,12 +22,15 @@ class SharedTile {
 
   __device__ __forceinline__ void Put(int row, int chunk, const Values& values) {
 #pragma unroll
-    for (int v = 0; v < Values::kVectors; ++v) vectors_[Place(row, chunk * Values::kVectors + v)] = values.Get(v);
+    for (int v = 0; v < Values::kVectors; ++v)
+      vectors_[Place(row, chunk * Values::kVectors + v)] = values.Get(v);
   }
 
   // Chunk number `chunk` of each column in word number `word` of the rows.
-  __device__ __forceinline__ void GetColumns(int word, int chunk, Values (&columns)[kColumnsPerWord]) const {
-    const auto* top = reinterpret_cast<const uint32_t*>(vectors_ + Place(chunk * kChunk, word / 4)) + word % 4;
+  __device__ __forceinline__ void GetColumns(int word, int chunk,
+                                             Values (&columns)[kColumnsPerWord]) const {
+    const auto* top =
+        reinterpret_cast<const uint32_t*>(vectors_ + Place(chunk * kChunk, word / 4)) + word % 4;
     constexpr int kPitch = kRowVectors * 4;
 #pragma unroll
     for (int i = 0; i < kChunk; i += kColumnsPerWord) {
@@ -67,19 +70,23 @@ struct QuantizeTiles : BodyDefaults {
     grid.across = Divisor::Of(band_tiles);
     grid.blocks = grid.work_blocks = band_tiles * CeilDiv<int64_t>(down, 1 << grid.lanes_log2);
     if (task.swizzled) {
-      const int64_t padding = Max(SwizzlePadding(task.rows, task.columns / F::kRegionColumns).total,
-                                  SwizzlePadding(task.columns, task.rows / F::kRegionColumns).total);
+      const int64_t padding =
+          Max(SwizzlePadding(task.rows, task.columns / F::kRegionColumns).total,
+              SwizzlePadding(task.columns, task.rows / F::kRegionColumns).total);
       grid.blocks += CeilDiv<int64_t>(padding, kThreads);
     }
     return grid;
   }
 
-  static __device__ __forceinline__ void ClearPadding(const Task& task, const Grid& grid, uint32_t block) {
+  static __device__ __forceinline__ void ClearPadding(const Task& task, const Grid& grid,
+                                                      uint32_t block) {
     const int64_t first = int64_t{block - grid.work_blocks} * kThreads + threadIdx.x;
     const int64_t step = int64_t{grid.blocks - grid.work_blocks} * kThreads;
-    ClearSwizzlePadding<F>(task.transposed.scale, task.columns, task.rows / F::kRegionColumns, first, step);
+    ClearSwizzlePadding<F>(task.transposed.scale, task.columns, task.rows / F::kRegionColumns,
+                           first, step);
     if (task.rowwise.data.bytes == nullptr) return;
-    ClearSwizzlePadding<F>(task.rowwise.scale, task.rows, task.columns / F::kRegionColumns, first, step);
+    ClearSwizzlePadding<F>(task.rowwise.scale, task.rows, task.columns / F::kRegionColumns, first,
+                           step);
   }
 
   template <bool kEveryOption>
@@ -99,7 +106,8 @@ struct QuantizeTiles : BodyDefaults {
     const uint32_t chunk = tile_column * kLanes + lane;
     Chunk<kType> held[kHeld];
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) held[i] = Chunk<kType>::Load(task, grid, first_row + i * kRowStep, chunk);
+    for (int i = 0; i < kHeld; ++i)
+      held[i] = Chunk<kType>::Load(task, grid, first_row + i * kRowStep, chunk);
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) tile.Put(line + i * kRowStep, lane, held[i]);
     if (task.rowwise.data.bytes != nullptr) {

@@ -21,7 +21,8 @@ bool IsCopy(const Cast& cast) { return cast.kernel.op == Op::kTraffic; }
 int64_t BytesOf(const Cast& cast, bool written) {
   if (IsCopy(cast)) return cast.ExtentOf(kValues).bytes();
   int64_t bytes = 0;
-  for (const Part part : kParts) bytes += cast.Writes(part) == written ? cast.ExtentOf(part).bytes() : 0;
+  for (const Part part : kParts)
+    bytes += cast.Writes(part) == written ? cast.ExtentOf(part).bytes() : 0;
   return bytes;
 }
 
@@ -39,15 +40,19 @@ class BenchmarkRunner::Buffers {
     }
     // Room for the traffic-only kernel to align its output.
     stride_ += 256;
-    copies = spec.rotate ? std::min(CeilDiv(3 * cache_bytes, std::max(read, written)), kMaxCopies) : 1;
+    copies =
+        spec.rotate ? std::min(CeilDiv(3 * cache_bytes, std::max(read, written)), kMaxCopies) : 1;
   }
 
   int64_t tensor_bytes() const { return copies * stride_; }
   int64_t results_bytes() const { return copies * std::ssize(casts) * int64_t{sizeof(TaskResult)}; }
 
-  PerPart<Plane> Planes(int64_t copy, size_t tensor) const { return casts[tensor].DensePlanes(Base(copy) + offsets_[tensor]); }
+  PerPart<Plane> Planes(int64_t copy, size_t tensor) const {
+    return casts[tensor].DensePlanes(Base(copy) + offsets_[tensor]);
+  }
   TaskResult* Result(int64_t copy, size_t tensor) const {
-    return reinterpret_cast<TaskResult*>(memory.data() + tensor_bytes()) + copy * casts.size() + tensor;
+    return reinterpret_cast<TaskResult*>(memory.data() + tensor_bytes()) + copy * casts.size() +
+           tensor;
   }
 
   std::vector<Launch> Casts(int64_t count) const {
@@ -55,7 +60,8 @@ class BenchmarkRunner::Buffers {
     std::vector<Launch> launches;
     for (int64_t i = 0; i < count; ++i) {
       LaunchList list;
-      for (size_t t = 0; t < casts.size(); ++t) list.Add(casts[t], Planes(i % copies, t), Result(i % copies, t));
+      for (size_t t = 0; t < casts.size(); ++t)
+        list.Add(casts[t], Planes(i % copies, t), Result(i % copies, t));
       launches.insert(launches.end(), list.launches().begin(), list.launches().end());
     }
     return launches;
@@ -87,10 +93,16 @@ class BenchmarkRunner::Buffers {
   int64_t stride_ = 0;
 };
 
-BenchmarkRunner::BenchmarkRunner(Device& device, Slice slice, int64_t max_bytes, CrossCheck check, std::unique_ptr<Stream> stream)
-    : device_(&device), slice_(std::move(slice)), max_bytes_(max_bytes), check_(std::move(check)), stream_(std::move(stream)) {}
+BenchmarkRunner::BenchmarkRunner(Device& device, Slice slice, int64_t max_bytes, CrossCheck check,
+                                 std::unique_ptr<Stream> stream)
+    : device_(&device),
+      slice_(std::move(slice)),
+      max_bytes_(max_bytes),
+      check_(std::move(check)),
+      stream_(std::move(stream)) {}
 
-absl::StatusOr<BenchmarkRunner> BenchmarkRunner::Create(Device& device, Slice slice, int64_t max_bytes) {
+absl::StatusOr<BenchmarkRunner> BenchmarkRunner::Create(Device& device, Slice slice,
+                                                        int64_t max_bytes) {
   QD_ASSIGN_OR_RETURN(CrossCheck check, CrossCheck::Create(device));
   QD_ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, device.NewStream());
   return BenchmarkRunner(device, std::move(slice), max_bytes, std::move(check), std::move(stream));
@@ -99,9 +111,11 @@ absl::StatusOr<BenchmarkRunner> BenchmarkRunner::Create(Device& device, Slice sl
 // Fills every buffer, outputs too, so that a byte that the kernel leaves out is seen.
 absl::Status BenchmarkRunner::Prepare(const Buffers& buffers) {
   const Kernel& kernel = buffers.casts[0].kernel;
-  QD_RETURN_IF_ERROR(FillWithNormal(*stream_, kernel.dtype, buffers.memory.data(), buffers.tensor_bytes()));
+  QD_RETURN_IF_ERROR(
+      FillWithNormal(*stream_, kernel.dtype, buffers.memory.data(), buffers.tensor_bytes()));
   std::vector<uint8_t> zeros(buffers.results_bytes());
-  QD_RETURN_IF_ERROR(stream_->CopyBytes(buffers.Result(0, 0), zeros.data(), buffers.results_bytes()));
+  QD_RETURN_IF_ERROR(
+      stream_->CopyBytes(buffers.Result(0, 0), zeros.data(), buffers.results_bytes()));
   LaunchList codes;
   for (int64_t copy = 0; kernel.op == Op::kDequantize && copy < buffers.copies; ++copy) {
     for (size_t t = 0; t < buffers.casts.size(); ++t) {
@@ -121,11 +135,13 @@ absl::StatusOr<double> BenchmarkRunner::TimeOnce(Replay& replay) {
   return seconds;
 }
 
-absl::StatusOr<std::unique_ptr<Replay>> BenchmarkRunner::BestTraffic(const Buffers& buffers, int launches, bool graph) {
+absl::StatusOr<std::unique_ptr<Replay>> BenchmarkRunner::BestTraffic(const Buffers& buffers,
+                                                                     int launches, bool graph) {
   std::unique_ptr<Replay> best;
   double least = 0;
   for (int variant = 0; variant < (device_->info().is_gpu ? kTrafficVariants : 1); ++variant) {
-    QD_ASSIGN_OR_RETURN(std::unique_ptr<Replay> replay, stream_->Record(buffers.Traffic(launches, variant), graph));
+    QD_ASSIGN_OR_RETURN(std::unique_ptr<Replay> replay,
+                        stream_->Record(buffers.Traffic(launches, variant), graph));
     QD_RETURN_IF_ERROR(TimeOnce(*replay).status());
     QD_ASSIGN_OR_RETURN(const double seconds, TimeOnce(*replay));
     if (best == nullptr || seconds < least) best = std::move(replay), least = seconds;
@@ -137,28 +153,38 @@ absl::StatusOr<BenchmarkResult> BenchmarkRunner::Run(const BenchmarkCase& spec) 
   Buffers buffers(spec, device_->info().cache_bytes);
   const int64_t needed = buffers.tensor_bytes() + buffers.results_bytes();
   // Half of a host's memory is left to everything else on it.
-  const int64_t room = std::min(max_bytes_, device_->State().free_bytes / (device_->info().is_gpu ? 1 : 2));
+  const int64_t room =
+      std::min(max_bytes_, device_->State().free_bytes / (device_->info().is_gpu ? 1 : 2));
   if (needed > room) {
-    return absl::ResourceExhaustedError(absl::StrCat("needs ", needed >> 20, " MiB, and a benchmark on ", device_->info().id, " may take ", room >> 20,
-                                                     room == max_bytes_ ? " (--max-benchmark-bytes)" : " of what is free"));
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "needs ", needed >> 20, " MiB, and a benchmark on ", device_->info().id, " may take ",
+        room >> 20, room == max_bytes_ ? " (--max-benchmark-bytes)" : " of what is free"));
   }
   QD_ASSIGN_OR_RETURN(buffers.memory, device_->Allocate(needed));
   QD_RETURN_IF_ERROR(slice_([&] { return Prepare(buffers); }));
 
-  QD_ASSIGN_OR_RETURN(std::unique_ptr<Replay> casts, stream_->Record(buffers.Casts(buffers.copies), spec.graph));
+  QD_ASSIGN_OR_RETURN(std::unique_ptr<Replay> casts,
+                      stream_->Record(buffers.Casts(buffers.copies), spec.graph));
   QD_RETURN_IF_ERROR(TimeOnce(*casts).status());
   for (size_t t = 0; t < spec.casts.size() && !IsCopy(spec.casts[t]); ++t) {
-    QD_RETURN_IF_ERROR(About("wrong output", check_.Compare(spec.casts[t], buffers.Planes(0, t), buffers.Result(0, t))));
+    QD_RETURN_IF_ERROR(About(
+        "wrong output", check_.Compare(spec.casts[t], buffers.Planes(0, t), buffers.Result(0, t))));
   }
   QD_ASSIGN_OR_RETURN(const double round_seconds, TimeOnce(*casts));
-  const int64_t wanted = std::clamp<int64_t>(static_cast<int64_t>(kSampleSeconds / std::max(round_seconds, 1e-6) * static_cast<double>(buffers.copies)), 1, kMaxLaunchesPerSample);
-  BenchmarkResult result{.bytes = buffers.read + buffers.written, .launches_per_sample = static_cast<int>(RoundUp(wanted, buffers.copies))};
+  const int64_t wanted =
+      std::clamp<int64_t>(static_cast<int64_t>(kSampleSeconds / std::max(round_seconds, 1e-6) *
+                                               static_cast<double>(buffers.copies)),
+                          1, kMaxLaunchesPerSample);
+  BenchmarkResult result{.bytes = buffers.read + buffers.written,
+                         .launches_per_sample = static_cast<int>(RoundUp(wanted, buffers.copies))};
   result.footprint = result.bytes * buffers.copies;
   QD_ASSIGN_OR_RETURN(result.mse, RoundTripError(spec.casts[0]));
 
-  QD_ASSIGN_OR_RETURN(casts, stream_->Record(buffers.Casts(result.launches_per_sample), spec.graph));
+  QD_ASSIGN_OR_RETURN(casts,
+                      stream_->Record(buffers.Casts(result.launches_per_sample), spec.graph));
   QD_RETURN_IF_ERROR(TimeOnce(*casts).status());
-  QD_ASSIGN_OR_RETURN(const std::unique_ptr<Replay> traffic, BestTraffic(buffers, result.launches_per_sample, spec.graph));
+  QD_ASSIGN_OR_RETURN(const std::unique_ptr<Replay> traffic,
+                      BestTraffic(buffers, result.launches_per_sample, spec.graph));
   // The two alternate, so that a drift in the clocks touches both.
   for (int sample = 0; sample < spec.samples; ++sample) {
     QD_ASSIGN_OR_RETURN(const double cast_seconds, TimeOnce(*casts));
@@ -171,11 +197,13 @@ absl::StatusOr<BenchmarkResult> BenchmarkRunner::Run(const BenchmarkCase& spec) 
 }
 
 absl::StatusOr<double> MeasureBandwidth(Device& device) {
-  const int64_t bytes = RoundUp<int64_t>(device.info().cache_bytes * (device.info().is_gpu ? 4 : 1), 256);
+  const int64_t bytes =
+      RoundUp<int64_t>(device.info().cache_bytes * (device.info().is_gpu ? 4 : 1), 256);
   QD_ASSIGN_OR_RETURN(const Memory memory, device.Allocate(2 * bytes));
   QD_ASSIGN_OR_RETURN(const std::unique_ptr<Stream> stream, device.NewStream());
   const auto copy = [&](int64_t from, int64_t to, int64_t read) {
-    return Launch{{.op = Op::kTraffic, .traffic_variant = 1}, {TrafficTask(memory.data() + from, read, memory.data() + to, bytes)}};
+    return Launch{{.op = Op::kTraffic, .traffic_variant = 1},
+                  {TrafficTask(memory.data() + from, read, memory.data() + to, bytes)}};
   };
   QD_RETURN_IF_ERROR(stream->Enqueue(copy(bytes, 0, 0)));
   for (int i = 0; i < 4; ++i) QD_RETURN_IF_ERROR(stream->Enqueue(copy(0, bytes, bytes)));

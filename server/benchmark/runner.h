@@ -52,11 +52,13 @@ class BenchmarkRunner {
  private:
   class Buffers;
 
-  BenchmarkRunner(Device& device, Slice slice, int64_t max_bytes, CrossCheck check, std::unique_ptr<Stream> stream);
+  BenchmarkRunner(Device& device, Slice slice, int64_t max_bytes, CrossCheck check,
+                  std::unique_ptr<Stream> stream);
 
   absl::Status Prepare(const Buffers& buffers);
   absl::StatusOr<double> TimeOnce(Replay& replay);
-  absl::StatusOr<std::unique_ptr<Replay>> BestTraffic(const Buffers& buffers, int launches, bool graph);
+  absl::StatusOr<std::unique_ptr<Replay>> BestTraffic(const Buffers& buffers, int launches,
+                                                      bool graph);
 
   Device* device_;
   Slice slice_;

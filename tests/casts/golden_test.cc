@@ -27,13 +27,17 @@ TEST_P(CastTest, GivesEveryGoldenTensor) {
     const TensorEntry& input = *golden.header.Find("input/" + path[1]);
     const Format format = Named(path[0]);
     const std::string& part = path[2];
-    const HostCast job = Run({{{Op::kQuantize, format, WideType(input.dtype).value_or(DType::kF32)}, Window::OfShape(input.shape).value(), {.swizzled = part == "scale_swizzled"}},
+    const HostCast job = Run({{{Op::kQuantize, format, WideType(input.dtype).value_or(DType::kF32)},
+                               Window::OfShape(input.shape).value(),
+                               {.swizzled = part == "scale_swizzled"}},
                               {golden.Read(input)}});
     Bytes found = job.parts[part == "data" ? kData : kScale];
     const float global_scale = job.cast.GlobalScale(job.result);
     if (part == "global_scale") found = oracle::Store("f32", {global_scale});
     if (part == "dequantized") {
-      found = Run(Dequantizing(format, DType::kF32, Window::OfShape(expected.shape).value(), {job.parts[kData], job.parts[kScale], global_scale})).parts[kValues];
+      found = Run(Dequantizing(format, DType::kF32, Window::OfShape(expected.shape).value(),
+                               {job.parts[kData], job.parts[kScale], global_scale}))
+                  .parts[kValues];
     }
     EXPECT_TRUE(SameBytes(found, golden.Read(expected)));
     // This is also what vouches for the oracle.

@@ -39,13 +39,21 @@ testing::AssertionResult QuantizedMatches(const HostCast& job, bool transposed) 
   const Cast& cast = job.cast;
   constexpr std::array kRoundings = {"", "pow2", "bf16", "f16"};
   const oracle::Quantized expected = oracle::Quantize(
-      NameOf(cast.kernel.format), {cast.window.rows, cast.window.columns, oracle::Load(TypeName(cast.kernel.dtype), job.parts[kValues])},
-      {cast.options.swizzled, transposed, cast.options.amax, cast.options.global_scale, cast.options.amax_cap,
-       kRoundings[static_cast<int>(cast.options.scale_rounding)], cast.options.stochastic_seed});
-  if (auto same = SameBytes(job.parts[transposed ? kTransposedScale : kScale], expected.scale); !same) return same << " of the scales";
-  if (auto same = SameBytes(job.parts[transposed ? kTransposedData : kData], expected.data); !same) return same << " of the data";
-  if (expected.nonfinite != (job.result.nonfinite != 0)) return testing::AssertionFailure() << "the NaN flag is wrong";
-  if (cast.kernel.format->has_global_scale && BitsOf(cast.GlobalScale(job.result)) != BitsOf(expected.global_scale)) {
+      NameOf(cast.kernel.format),
+      {cast.window.rows, cast.window.columns,
+       oracle::Load(TypeName(cast.kernel.dtype), job.parts[kValues])},
+      {cast.options.swizzled, transposed, cast.options.amax, cast.options.global_scale,
+       cast.options.amax_cap, kRoundings[static_cast<int>(cast.options.scale_rounding)],
+       cast.options.stochastic_seed});
+  if (auto same = SameBytes(job.parts[transposed ? kTransposedScale : kScale], expected.scale);
+      !same)
+    return same << " of the scales";
+  if (auto same = SameBytes(job.parts[transposed ? kTransposedData : kData], expected.data); !same)
+    return same << " of the data";
+  if (expected.nonfinite != (job.result.nonfinite != 0))
+    return testing::AssertionFailure() << "the NaN flag is wrong";
+  if (cast.kernel.format->has_global_scale &&
+      BitsOf(cast.GlobalScale(job.result)) != BitsOf(expected.global_scale)) {
     return testing::AssertionFailure() << "the global scale is wrong";
   }
   return testing::AssertionSuccess();
@@ -53,23 +61,33 @@ testing::AssertionResult QuantizedMatches(const HostCast& job, bool transposed) 
 
 }  // namespace
 
-HostCast Quantizing(Format format, DType dtype, const Matrix& input, const CastOptions& options, Orientation orientation) {
-  return {{{Op::kQuantize, format, dtype, orientation}, Window::Whole(input.rows, input.columns), options}, {oracle::Store(TypeName(dtype), input.values)}};
+HostCast Quantizing(Format format, DType dtype, const Matrix& input, const CastOptions& options,
+                    Orientation orientation) {
+  return {{{Op::kQuantize, format, dtype, orientation},
+           Window::Whole(input.rows, input.columns),
+           options},
+          {oracle::Store(TypeName(dtype), input.values)}};
 }
 
-HostCast Dequantizing(Format format, DType dtype, const Window& window, const oracle::Quantized& input, bool swizzled) {
-  HostCast job{{{Op::kDequantize, format, dtype}, window, {.swizzled = swizzled}}, {Bytes(), input.data, input.scale}};
+HostCast Dequantizing(Format format, DType dtype, const Window& window,
+                      const oracle::Quantized& input, bool swizzled) {
+  HostCast job{{{Op::kDequantize, format, dtype}, window, {.swizzled = swizzled}},
+               {Bytes(), input.data, input.scale}};
   if (format->has_global_scale) job.cast.options.global_scale = input.global_scale;
   return job;
 }
 
 Format Named(const std::string& format) { return ParseFormat(format).value(); }
 
-Matrix Filled(int64_t rows, int64_t columns, float value) { return {rows, columns, std::vector<float>(rows * columns, value)}; }
+Matrix Filled(int64_t rows, int64_t columns, float value) {
+  return {rows, columns, std::vector<float>(rows * columns, value)};
+}
 
 Matrix Awkward(std::mt19937_64& random, int64_t rows, int64_t columns, DType dtype) {
   const int range = dtype == DType::kF16 ? 12 : 124;
-  const auto pick = [&](int low, int high) { return std::uniform_int_distribution(low, high)(random); };
+  const auto pick = [&](int low, int high) {
+    return std::uniform_int_distribution(low, high)(random);
+  };
   const int center = pick(0, 3) == 0 ? pick(-range - 12, range - 4) : pick(-6, 4);
   const float largest = dtype == DType::kF16 ? 65504 : 0x1.FEp127F;
   Matrix matrix = Filled(rows, columns, 0);
@@ -90,24 +108,31 @@ Matrix Awkward(std::mt19937_64& random, int64_t rows, int64_t columns, DType dty
 }
 
 testing::AssertionResult SameBytes(const Bytes& found, const Bytes& expected) {
-  if (found.size() != expected.size()) return testing::AssertionFailure() << found.size() << " bytes for " << expected.size();
+  if (found.size() != expected.size())
+    return testing::AssertionFailure() << found.size() << " bytes for " << expected.size();
   const auto [got, want] = std::ranges::mismatch(found, expected);
   if (got == found.end()) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << absl::StrFormat("0x%02X for 0x%02X at byte %d", *got, *want, got - found.begin());
+  return testing::AssertionFailure()
+         << absl::StrFormat("0x%02X for 0x%02X at byte %d", *got, *want, got - found.begin());
 }
 
 testing::AssertionResult MatchesOracle(const HostCast& job) {
   const Cast& cast = job.cast;
   testing::AssertionResult result = testing::AssertionSuccess();
   if (cast.kernel.op == Op::kDequantize) {
-    const std::vector<float> expected = oracle::Dequantize(NameOf(cast.kernel.format), {job.parts[kData], job.parts[kScale], cast.options.global_scale.value_or(1)},
-                                                           cast.window.rows, cast.window.columns, cast.options.swizzled);
+    const std::vector<float> expected = oracle::Dequantize(
+        NameOf(cast.kernel.format),
+        {job.parts[kData], job.parts[kScale], cast.options.global_scale.value_or(1)},
+        cast.window.rows, cast.window.columns, cast.options.swizzled);
     result = SameBytes(job.parts[kValues], oracle::Store(TypeName(cast.kernel.dtype), expected));
   } else {
     if (cast.Uses(kData)) result = QuantizedMatches(job, false);
-    if (result && cast.Uses(kTransposedData)) result = QuantizedMatches(job, true) << ", transposed";
+    if (result && cast.Uses(kTransposedData))
+      result = QuantizedMatches(job, true) << ", transposed";
   }
-  return result << ", in " << NameOf(cast.kernel.op) << " " << NameOf(cast.kernel.format) << " " << NameOf(cast.kernel.dtype) << " " << cast.window.rows << "x" << cast.window.columns;
+  return result << ", in " << NameOf(cast.kernel.op) << " " << NameOf(cast.kernel.format) << " "
+                << NameOf(cast.kernel.dtype) << " " << cast.window.rows << "x"
+                << cast.window.columns;
 }
 
 void CastTest::SetUp() {
@@ -121,7 +146,8 @@ void CastTest::SetUp() {
     int64_t target = HWY_SSE2;
     if (name == "cpu_avx2") target = HWY_AVX2;
     if (name == "cpu_avx512") target = HWY_AVX3;
-    if ((hwy::SupportedTargets() & target) == 0) GTEST_SKIP() << "this CPU has no " << hwy::TargetName(target);
+    if ((hwy::SupportedTargets() & target) == 0)
+      GTEST_SKIP() << "this CPU has no " << hwy::TargetName(target);
     hwy::SetSupportedTargetsForTest(target);
     device_ = cpu::NewDevice("cpu", 3);
   }
@@ -148,7 +174,8 @@ void CastTest::RunAll(std::span<HostCast> jobs) {
       const Extent extent = cast.ExtentOf(part);
       if (cast.Writes(part)) jobs[i].parts[part].resize(extent.bytes());
       ASSERT_EQ(std::ssize(jobs[i].parts[part]), extent.bytes()) << NameOf(part);
-      if (!cast.Writes(part)) CopyRows(it.in_image, {jobs[i].parts[part].data(), extent.row_bytes}, extent);
+      if (!cast.Writes(part))
+        CopyRows(it.in_image, {jobs[i].parts[part].data(), extent.row_bytes}, extent);
       ASSERT_OK(stream_->CopyBytes(it.memory.data(), it.image.data(), it.memory.size));
       planes[part] = it.on_device;
     }
@@ -165,8 +192,10 @@ void CastTest::RunAll(std::span<HostCast> jobs) {
       ASSERT_OK(stream_->Finish());
       const Extent extent = jobs[i].cast.ExtentOf(part);
       CopyRows({jobs[i].parts[part].data(), extent.row_bytes}, it.in_image, extent);
-      for (int64_t row = 0; row < extent.rows; ++row) std::fill_n(it.in_image.At(row, 0), extent.row_bytes, kGuard);
-      ASSERT_TRUE(SameBytes(it.image, Bytes(it.image.size(), kGuard))) << ", outside " << NameOf(part) << " of " << NameOf(jobs[i].cast.kernel.format);
+      for (int64_t row = 0; row < extent.rows; ++row)
+        std::fill_n(it.in_image.At(row, 0), extent.row_bytes, kGuard);
+      ASSERT_TRUE(SameBytes(it.image, Bytes(it.image.size(), kGuard)))
+          << ", outside " << NameOf(part) << " of " << NameOf(jobs[i].cast.kernel.format);
     }
   }
   ASSERT_OK(stream_->Finish());
@@ -178,7 +207,9 @@ HostCast CastTest::Run(HostCast job) {
   return job;
 }
 
-INSTANTIATE_TEST_SUITE_P(, CastTest, testing::Values("cpu_baseline", "cpu_avx2", "cpu_avx512", "cpu_software", "gpu", "gpu_software"),
+INSTANTIATE_TEST_SUITE_P(, CastTest,
+                         testing::Values("cpu_baseline", "cpu_avx2", "cpu_avx512", "cpu_software",
+                                         "gpu", "gpu_software"),
                          [](const auto& info) { return info.param; });
 
 }  // namespace quantd

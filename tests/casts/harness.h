@@ -26,8 +26,11 @@ struct HostCast {
   PerPart<int> shift{}, gap{};
 };
 
-HostCast Quantizing(Format format, DType dtype, const Matrix& input, const CastOptions& options = {}, Orientation orientation = Orientation::kRowwise);
-HostCast Dequantizing(Format format, DType dtype, const Window& window, const oracle::Quantized& input, bool swizzled = false);
+HostCast Quantizing(Format format, DType dtype, const Matrix& input,
+                    const CastOptions& options = {},
+                    Orientation orientation = Orientation::kRowwise);
+HostCast Dequantizing(Format format, DType dtype, const Window& window,
+                      const oracle::Quantized& input, bool swizzled = false);
 
 Format Named(const std::string& format);
 Matrix Filled(int64_t rows, int64_t columns, float value);

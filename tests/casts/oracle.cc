@@ -18,12 +18,14 @@ struct Type {
   // The value of each finite code with no sign, and then the value that would come next.
   std::vector<double> values;
 
-  Type(int exponent_bits, int mantissa_bits, int reserved_codes) : exponent_bits(exponent_bits), mantissa_bits(mantissa_bits) {
+  Type(int exponent_bits, int mantissa_bits, int reserved_codes)
+      : exponent_bits(exponent_bits), mantissa_bits(mantissa_bits) {
     const int bias = (1 << (exponent_bits - 1)) - 1;
     for (uint32_t code = 0; code <= sign() - reserved_codes; ++code) {
       const int exponent = static_cast<int>(code >> mantissa_bits);
       const double fraction = std::ldexp(code % (1 << mantissa_bits), -mantissa_bits);
-      values.push_back(exponent == 0 ? std::ldexp(fraction, 1 - bias) : std::ldexp(1 + fraction, exponent - bias));
+      values.push_back(exponent == 0 ? std::ldexp(fraction, 1 - bias)
+                                     : std::ldexp(1 + fraction, exponent - bias));
     }
   }
 
@@ -34,7 +36,8 @@ struct Type {
   // The code at or below a magnitude, and how far the magnitude is towards the next.
   std::pair<uint32_t, double> Bracket(double magnitude) const {
     magnitude = std::min<double>(magnitude, wide() ? values.back() : largest());
-    const auto below = std::min<size_t>(std::ranges::upper_bound(values, magnitude) - values.begin() - 1, values.size() - 2);
+    const auto below = std::min<size_t>(
+        std::ranges::upper_bound(values, magnitude) - values.begin() - 1, values.size() - 2);
     return {below, (magnitude - values[below]) / (values[below + 1] - values[below])};
   }
 
@@ -70,15 +73,21 @@ struct Layout {
   bool swizzled;
 
   Layout(const std::string& format, int64_t rows, int64_t columns, bool swizzled)
-      : name(format.substr(0, format.find(':'))), rule(format.substr(format.find(':') + 1)), rows(rows), columns(columns), swizzled(swizzled) {
+      : name(format.substr(0, format.find(':'))),
+        rule(format.substr(format.find(':') + 1)),
+        rows(rows),
+        columns(columns),
+        swizzled(swizzled) {
     const std::string suffix = name.substr(name.find('-') + 1);
-    element = &TypeNamed(name.ends_with('4') ? "e2m1" : (suffix.starts_with('e') ? suffix : "e4m3"));
+    element =
+        &TypeNamed(name.ends_with('4') ? "e2m1" : (suffix.starts_with('e') ? suffix : "e4m3"));
     if (name == "nvfp4") width = 16;
     if (name == "fp8-group" || name == "fp8-block") width = 128;
     if (name == "fp8-block") height = 128;
     down = Cover(rows, height);
     across = Cover(columns, width);
-    if (name == "fp8-row" || name == "fp8-tensor") width = std::max<int64_t>(columns, 1), across = 1;
+    if (name == "fp8-row" || name == "fp8-tensor")
+      width = std::max<int64_t>(columns, 1), across = 1;
     if (name == "fp8-tensor") height = std::max<int64_t>(rows, 1), down = 1;
   }
 
@@ -96,7 +105,8 @@ struct Layout {
   // For mx4, a place in the data.
   int64_t ScaleAt(int64_t r, int64_t c) const {
     if (mx4()) return r * data_pitch() + c * 17 + 16;
-    if (swizzled) return (r / 128 * Cover(across, 4) + c / 4) * 512 + r % 32 * 16 + r % 128 / 32 * 4 + c % 4;
+    if (swizzled)
+      return (r / 128 * Cover(across, 4) + c / 4) * 512 + r % 32 * 16 + r % 128 / 32 * 4 + c % 4;
     return (r * across + c) * (fp8() ? 4 : 1);
   }
 };
@@ -106,7 +116,8 @@ uint32_t RandomBits(uint64_t seed, uint64_t index) {
   for (uint64_t round = 0; round < 10; ++round) {
     const uint64_t p = c[0] * 0xD2511F53;
     const uint64_t q = c[2] * 0xCD9E8D57;
-    c = {(q >> 32) ^ c[1] ^ (seed + round * 0x9E3779B9), q, (p >> 32) ^ c[3] ^ ((seed >> 32) + round * 0xBB67AE85), p};
+    c = {(q >> 32) ^ c[1] ^ (seed + round * 0x9E3779B9), q,
+         (p >> 32) ^ c[3] ^ ((seed >> 32) + round * 0xBB67AE85), p};
     for (uint64_t& word : c) word %= 1ULL << 32;
   }
   return c[index % 4];
@@ -124,7 +135,8 @@ float Amax(const std::vector<float>& values) {
 float Fp8Scale(float amax, const Options& options) {
   const float scale = std::max(std::min(amax, options.amax_cap.value_or(INFINITY)), 1e-12F) / 448;
   if (options.scale_rounding.empty()) return scale;
-  if (options.scale_rounding == "pow2") return static_cast<float>(std::exp2(std::ceil(std::log2(double{scale}))));
+  if (options.scale_rounding == "pow2")
+    return static_cast<float>(std::exp2(std::ceil(std::log2(double{scale}))));
   const Type& type = TypeNamed(options.scale_rounding);
   const auto above = std::lower_bound(type.values.begin(), type.values.end() - 2, scale);
   return static_cast<float>(*above);
@@ -134,7 +146,8 @@ int MxScale(const Layout& layout, float amax) {
   const Type& element = *layout.element;
   if (layout.rule == "rceil") {
     const float ratio = amax * (1 / element.largest());
-    return ratio == 0 ? 0 : std::max(static_cast<int>(std::ceil(std::log2(double{ratio}))) + 127, 0);
+    return ratio == 0 ? 0
+                      : std::max(static_cast<int>(std::ceil(std::log2(double{ratio}))) + 127, 0);
   }
   if (amax < std::numeric_limits<float>::min()) return 0;
   int exponent = 0;
@@ -142,8 +155,10 @@ int MxScale(const Layout& layout, float amax) {
   bool up = false;
   if (layout.rule == "ceil") up = mantissa > 1;
   if (layout.rule == "nearest") up = mantissa > std::sqrt(2.0);
-  if (layout.rule == "even") up = layout.mx4() ? mantissa > 1.75 : mantissa >= 2 - std::ldexp(1, -element.mantissa_bits - 1);
-  return std::clamp(exponent - 1 + (up ? 1 : 0) + 127 - std::ilogb(element.largest()), 0, layout.mx4() ? 252 : 254);
+  if (layout.rule == "even")
+    up = layout.mx4() ? mantissa > 1.75 : mantissa >= 2 - std::ldexp(1, -element.mantissa_bits - 1);
+  return std::clamp(exponent - 1 + (up ? 1 : 0) + 127 - std::ilogb(element.largest()), 0,
+                    layout.mx4() ? 252 : 254);
 }
 
 int Nvfp4Scale(const Layout& layout, const std::vector<float>& block, float g) {
@@ -154,7 +169,8 @@ int Nvfp4Scale(const Layout& layout, const std::vector<float>& block, float g) {
     const float s = Decode("e4m3", code);
     float error = 0;
     for (const float x : block) {
-      const float difference = x * (1 / g) - layout.element->Value(layout.element->Nearest(x * (1 / g / s))) * s;
+      const float difference =
+          x * (1 / g) - layout.element->Value(layout.element->Nearest(x * (1 / g / s))) * s;
       error += difference * difference;
     }
     ranked.emplace_back(error, std::abs(code - start), code);
@@ -164,8 +180,10 @@ int Nvfp4Scale(const Layout& layout, const std::vector<float>& block, float g) {
 
 // Stores the scale of a region, and returns what its elements are divided by (FP8) or multiplied
 // by. That is NaN if they are not encoded.
-float ChooseScale(const Layout& layout, const std::vector<float>& region, const Options& options, float g, uint8_t* stored) {
-  const float amax = layout.name == "fp8-tensor" && options.amax ? Amax({*options.amax}) : Amax(region);
+float ChooseScale(const Layout& layout, const std::vector<float>& region, const Options& options,
+                  float g, uint8_t* stored) {
+  const float amax =
+      layout.name == "fp8-tensor" && options.amax ? Amax({*options.amax}) : Amax(region);
   if (layout.fp8()) {
     const float scale = std::isnan(amax) ? kNan : Fp8Scale(amax, options);
     std::memcpy(stored, &scale, 4);
@@ -179,7 +197,8 @@ float ChooseScale(const Layout& layout, const std::vector<float>& region, const 
   return *stored == 255 ? kNan : std::ldexp(1.0F, 127 - *stored);
 }
 
-uint32_t EncodeElement(const Layout& layout, float x, float factor, const Options& options, uint64_t index) {
+uint32_t EncodeElement(const Layout& layout, float x, float factor, const Options& options,
+                       uint64_t index) {
   if (!std::isfinite(x)) return 0x7F;
   const float scaled = layout.fp8() ? x / factor : x * factor;
   if (!options.seed) return layout.element->Nearest(scaled, layout.mx4());
@@ -200,7 +219,8 @@ Bytes Store(const std::string& dtype, const std::vector<float>& values) {
   Bytes bytes(values.size() * size);
   for (size_t i = 0; i < values.size(); ++i) {
     uint32_t bits = size == 4 ? 0x7FFFFFFF : 0x7FFF;
-    if (!std::isnan(values[i])) bits = size == 4 ? std::bit_cast<uint32_t>(values[i]) : type.Nearest(values[i]);
+    if (!std::isnan(values[i]))
+      bits = size == 4 ? std::bit_cast<uint32_t>(values[i]) : type.Nearest(values[i]);
     std::memcpy(&bytes[i * size], &bits, size);
   }
   return bytes;
@@ -219,42 +239,55 @@ std::vector<float> Load(const std::string& dtype, const Bytes& bytes) {
 }
 
 Quantized Quantize(const std::string& format, const Matrix& input, const Options& options) {
-  const Layout layout(format, options.transposed ? input.columns : input.rows, options.transposed ? input.rows : input.columns, options.swizzled);
+  const Layout layout(format, options.transposed ? input.columns : input.rows,
+                      options.transposed ? input.rows : input.columns, options.swizzled);
   Quantized output{Bytes(layout.rows * layout.data_pitch()), Bytes(layout.scale_bytes())};
-  const float g = Amax(options.amax ? std::vector{*options.amax} : input.values) / (layout.rule == "search" ? 1536.0F : 2688.0F);
+  const float g = Amax(options.amax ? std::vector{*options.amax} : input.values) /
+                  (layout.rule == "search" ? 1536.0F : 2688.0F);
   output.global_scale = options.global_scale.value_or(g < 0x1p-120F ? 1 : g);
-  const auto index = [&](int64_t row, int64_t column) { return options.transposed ? column * input.columns + row : row * input.columns + column; };
+  const auto index = [&](int64_t row, int64_t column) {
+    return options.transposed ? column * input.columns + row : row * input.columns + column;
+  };
 
   for (int64_t n = 0; n < layout.down * layout.across; ++n) {
     const int64_t r = n / layout.across;
     const int64_t c = n % layout.across;
     const auto for_each = [&](const auto& visit) {
-      for (int64_t row = r * layout.height; row < std::min((r + 1) * layout.height, layout.rows); ++row) {
-        for (int64_t column = c * layout.width; column < std::min((c + 1) * layout.width, layout.columns); ++column) {
+      for (int64_t row = r * layout.height; row < std::min((r + 1) * layout.height, layout.rows);
+           ++row) {
+        for (int64_t column = c * layout.width;
+             column < std::min((c + 1) * layout.width, layout.columns); ++column) {
           visit(row, column, input.values[index(row, column)]);
         }
       }
     };
     std::vector<float> region;
     for_each([&](int64_t, int64_t, float x) { region.push_back(x); });
-    const float factor = ChooseScale(layout, region, options, output.global_scale, &(layout.mx4() ? output.data : output.scale)[layout.ScaleAt(r, c)]);
+    const float factor =
+        ChooseScale(layout, region, options, output.global_scale,
+                    &(layout.mx4() ? output.data : output.scale)[layout.ScaleAt(r, c)]);
     output.nonfinite |= std::isnan(factor) || std::isnan(Amax(region));
     if (std::isnan(factor)) continue;
     for_each([&](int64_t row, int64_t column, float x) {
-      output.data[layout.DataAt(row, column)] |= EncodeElement(layout, x, factor, options, index(row, column)) << (layout.nibbles() ? column % 2 * 4 : 0);
+      output.data[layout.DataAt(row, column)] |=
+          EncodeElement(layout, x, factor, options, index(row, column))
+          << (layout.nibbles() ? column % 2 * 4 : 0);
     });
   }
   return output;
 }
 
-std::vector<float> Dequantize(const std::string& format, const Quantized& input, int64_t rows, int64_t columns, bool swizzled) {
+std::vector<float> Dequantize(const std::string& format, const Quantized& input, int64_t rows,
+                              int64_t columns, bool swizzled) {
   const Layout layout(format, rows, columns, swizzled);
   const Type& e4m3 = TypeNamed("e4m3");
   std::vector<float> values;
   for (int64_t n = 0; n < rows * columns; ++n) {
     const int64_t row = n / columns;
     const int64_t column = n % columns;
-    const uint8_t* stored = &(layout.mx4() ? input.data : input.scale)[layout.ScaleAt(row / layout.height, column / layout.width)];
+    const uint8_t* stored =
+        &(layout.mx4() ? input.data
+                       : input.scale)[layout.ScaleAt(row / layout.height, column / layout.width)];
     float scale = *stored == 255 ? kNan : std::ldexp(1.0F, *stored - 127);
     if (layout.fp8()) std::memcpy(&scale, stored, 4);
     if (layout.name == "nvfp4") scale = e4m3.Value(*stored) * input.global_scale;

@@ -44,6 +44,7 @@ std::vector<float> Load(const std::string& dtype, const Bytes& bytes);
 
 // `format` is a name with its rule.
 Quantized Quantize(const std::string& format, const Matrix& input, const Options& options);
-std::vector<float> Dequantize(const std::string& format, const Quantized& input, int64_t rows, int64_t columns, bool swizzled);
+std::vector<float> Dequantize(const std::string& format, const Quantized& input, int64_t rows,
+                              int64_t columns, bool swizzled);
 
 }  // namespace quantd::oracle

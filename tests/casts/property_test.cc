@@ -8,16 +8,22 @@
 namespace quantd {
 namespace {
 
-int Pick(std::mt19937_64& random, int low, int high) { return std::uniform_int_distribution(low, high)(random); }
+int Pick(std::mt19937_64& random, int low, int high) {
+  return std::uniform_int_distribution(low, high)(random);
+}
 bool OneIn(std::mt19937_64& random, int n) { return Pick(random, 1, n) == 1; }
 
 CastOptions RandomOptions(std::mt19937_64& random, Format format, bool rare) {
   CastOptions options{.swizzled = format->swizzles() && OneIn(random, 2)};
-  const auto magnitude = [&] { return std::ldexp(static_cast<float>(Pick(random, 1, 999)), Pick(random, -40, 8)); };
+  const auto magnitude = [&] {
+    return std::ldexp(static_cast<float>(Pick(random, 1, 999)), Pick(random, -40, 8));
+  };
   if (format->uses_tensor_amax && OneIn(random, 3)) options.amax = magnitude();
-  if (format->has_global_scale && !options.amax && OneIn(random, 3)) options.global_scale = magnitude();
+  if (format->has_global_scale && !options.amax && OneIn(random, 3))
+    options.global_scale = magnitude();
   if (format->float_scales() && OneIn(random, 4)) options.amax_cap = magnitude();
-  if (format->float_scales()) options.scale_rounding = static_cast<ScaleRounding>(Pick(random, 0, 3));
+  if (format->float_scales())
+    options.scale_rounding = static_cast<ScaleRounding>(Pick(random, 0, 3));
   if (rare && OneIn(random, 3)) options.stochastic_seed = random();
   return options;
 }
@@ -29,9 +35,13 @@ HostCast RandomQuantize(std::mt19937_64& random, Kernel kernel, int largest) {
     return RoundUp<int64_t>(size, kernel.format->region_columns);
   };
   const bool strict = !kernel.format->ragged;
-  Matrix input = Awkward(random, side(strict && kernel.orientation != Orientation::kRowwise), side(strict && kernel.orientation != Orientation::kTransposed), kernel.dtype);
-  if (OneIn(random, 5)) input.values[random() % input.values.size()] = OneIn(random, 2) ? NAN : -INFINITY;
-  return Quantizing(kernel.format, kernel.dtype, input, RandomOptions(random, kernel.format, /*rare=*/true), kernel.orientation);
+  Matrix input =
+      Awkward(random, side(strict && kernel.orientation != Orientation::kRowwise),
+              side(strict && kernel.orientation != Orientation::kTransposed), kernel.dtype);
+  if (OneIn(random, 5))
+    input.values[random() % input.values.size()] = OneIn(random, 2) ? NAN : -INFINITY;
+  return Quantizing(kernel.format, kernel.dtype, input,
+                    RandomOptions(random, kernel.format, /*rare=*/true), kernel.orientation);
 }
 
 void Scatter(std::mt19937_64& random, HostCast& job) {
@@ -59,7 +69,8 @@ TEST_P(CastTest, QuantizesRandomTensorsAloneAndInBatches) {
   for (const Kernel& kernel : EveryQuantizeKernel(AllFormats())) {
     for (const int batch : {1, 1, 1, 4}) {
       std::vector<HostCast> jobs;
-      for (int i = 0; i < batch; ++i) Scatter(random, jobs.emplace_back(RandomQuantize(random, kernel, 300)));
+      for (int i = 0; i < batch; ++i)
+        Scatter(random, jobs.emplace_back(RandomQuantize(random, kernel, 300)));
       RunAll(jobs);
       for (const HostCast& job : jobs) ASSERT_TRUE(MatchesOracle(job));
     }
@@ -72,7 +83,9 @@ TEST_P(CastTest, QuantizesTensorsOfManyTiles) {
     if (kernel.dtype != DType::kBf16 || kernel.orientation == Orientation::kTransposed) continue;
     for (const auto& [rows, columns] : {std::pair(2336, 160), std::pair(32, 17440)}) {
       const Matrix input = Awkward(random, rows, columns, kernel.dtype);
-      ASSERT_TRUE(MatchesOracle(Run(Quantizing(kernel.format, kernel.dtype, input, RandomOptions(random, kernel.format, /*rare=*/false), kernel.orientation))));
+      ASSERT_TRUE(MatchesOracle(Run(Quantizing(kernel.format, kernel.dtype, input,
+                                               RandomOptions(random, kernel.format, /*rare=*/false),
+                                               kernel.orientation))));
     }
   }
 }
@@ -84,9 +97,12 @@ TEST_P(CastTest, DequantizesRandomBytesAloneAndInBatches) {
       for (const int batch : {1, 1, 1, 1, 5}) {
         std::vector<HostCast> jobs;
         for (int i = 0; i < batch; ++i) {
-          const int64_t columns = RoundUp(Pick(random, 1, OneIn(random, 4) ? 2300 : 200), format->ragged ? 1 : format->region_columns);
-          HostCast& job = jobs.emplace_back(Dequantizing(format, dtype, Window::Whole(Pick(random, 1, columns > 200 ? 5 : 140), columns),
-              {.global_scale = std::ldexp(1.3F, Pick(random, -120, 20))}, format->swizzles() && OneIn(random, 2)));
+          const int64_t columns = RoundUp(Pick(random, 1, OneIn(random, 4) ? 2300 : 200),
+                                          format->ragged ? 1 : format->region_columns);
+          HostCast& job = jobs.emplace_back(Dequantizing(
+              format, dtype, Window::Whole(Pick(random, 1, columns > 200 ? 5 : 140), columns),
+              {.global_scale = std::ldexp(1.3F, Pick(random, -120, 20))},
+              format->swizzles() && OneIn(random, 2)));
           for (const Part part : {kData, kScale}) {
             job.parts[part].resize(job.cast.ExtentOf(part).bytes());
             std::ranges::generate(job.parts[part], std::ref(random));
@@ -103,7 +119,10 @@ TEST_P(CastTest, DequantizesRandomBytesAloneAndInBatches) {
 TEST_P(CastTest, RunsMoreTasksThanOneGridTakes) {
   std::mt19937_64 random(4);
   std::vector<HostCast> jobs(1100);
-  for (HostCast& job : jobs) job = Quantizing(Named("nvfp4"), DType::kBf16, Awkward(random, Pick(random, 0, 3), int64_t{16} * Pick(random, 1, 120), DType::kBf16));
+  for (HostCast& job : jobs)
+    job = Quantizing(
+        Named("nvfp4"), DType::kBf16,
+        Awkward(random, Pick(random, 0, 3), int64_t{16} * Pick(random, 1, 120), DType::kBf16));
   RunAll(jobs);
   for (const HostCast& job : jobs) ASSERT_TRUE(MatchesOracle(job));
 }
@@ -116,16 +135,23 @@ TEST_P(CastTest, WindowsGiveTheBytesOfTheWhole) {
     whole = Run(whole);
     if (whole.cast.NeedsAmaxPass()) whole.cast.options.amax = FloatFrom(whole.result.amax);
     PerPart<Plane> planes;
-    for (const Part part : kParts) planes[part] = {whole.parts[part].data(), whole.cast.ExtentOf(part).row_bytes};
-    for (const Window& window : SliceWindow(whole.cast, std::max<int64_t>(whole.cast.window.rows * whole.cast.window.columns / Pick(random, 2, 40), 1))) {
+    for (const Part part : kParts)
+      planes[part] = {whole.parts[part].data(), whole.cast.ExtentOf(part).row_bytes};
+    for (const Window& window : SliceWindow(
+             whole.cast,
+             std::max<int64_t>(
+                 whole.cast.window.rows * whole.cast.window.columns / Pick(random, 2, 40), 1))) {
       HostCast piece{{kernel, window, whole.cast.options}};
       for (const Part part : kParts) {
         const Extent extent = piece.cast.ExtentOf(part);
         piece.parts[part].resize(extent.bytes());
-        CopyRows({piece.parts[part].data(), extent.row_bytes}, piece.cast.PlanesWithin(planes)[part], extent);
+        CopyRows({piece.parts[part].data(), extent.row_bytes},
+                 piece.cast.PlanesWithin(planes)[part], extent);
       }
       const HostCast alone = Run(piece);
-      for (const Part part : kParts) ASSERT_TRUE(SameBytes(alone.parts[part], piece.parts[part])) << NameOf(kernel.format) << " " << NameOf(part);
+      for (const Part part : kParts)
+        ASSERT_TRUE(SameBytes(alone.parts[part], piece.parts[part]))
+            << NameOf(kernel.format) << " " << NameOf(part);
     }
   }
 }
@@ -134,9 +160,15 @@ TEST_P(CastTest, WindowsGiveTheBytesOfTheWhole) {
 // the scale, or saturate.
 TEST_P(CastTest, EncodesEvery16BitValue) {
   for (const DType dtype : {DType::kBf16, DType::kF16}) {
-    for (const auto& [name, largest] : std::initializer_list<std::pair<std::string, float>>{
-             {"mxfp8:floor", 448}, {"mxfp8-e5m2:floor", 57344}, {"mxfp6-e2m3:floor", 7.5}, {"mxfp6-e3m2:floor", 28}, {"mxfp4:floor", 6},
-             {"mx4:floor", 6}, {"nvfp4", 6}, {"fp8-tensor", 448}}) {
+    for (const auto& [name, largest] :
+         std::initializer_list<std::pair<std::string, float>>{{"mxfp8:floor", 448},
+                                                              {"mxfp8-e5m2:floor", 57344},
+                                                              {"mxfp6-e2m3:floor", 7.5},
+                                                              {"mxfp6-e3m2:floor", 28},
+                                                              {"mxfp4:floor", 6},
+                                                              {"mx4:floor", 6},
+                                                              {"nvfp4", 6},
+                                                              {"fp8-tensor", 448}}) {
       Matrix input = Filled(4096, 32, largest);
       for (uint32_t code = 0; code < 65536; ++code) {
         const float x = oracle::Decode(std::string(NameOf(dtype)), code);
@@ -152,7 +184,8 @@ TEST_P(CastTest, EncodesEvery16BitValue) {
 
 TEST_P(CastTest, ScalesEveryBf16Amax) {
   Matrix input = Filled(32768, 32, 0);
-  for (uint32_t code = 0; code < 32768; ++code) input.at(code, code % 32) = oracle::Decode("bf16", code);
+  for (uint32_t code = 0; code < 32768; ++code)
+    input.at(code, code % 32) = oracle::Decode("bf16", code);
   for (const Format format : AllFormats()) {
     if (format->region_rows != 1 || format.rule == Rule::kSearch) continue;
     CastOptions options;
@@ -166,7 +199,8 @@ TEST_P(CastTest, Fp8DividesEveryPairOfBf16ValuesExactly) {
   for (const uint32_t top : {0x2C00, 0x3F80, 0x7F00}) {
     Matrix input = Filled(128, int64_t{21} * 128, 0);
     for (int64_t row = 0; row < input.rows; ++row) {
-      for (int64_t column = 0; column < input.columns; ++column) input.at(row, column) = FloatFrom((top + row - column) << 16);
+      for (int64_t column = 0; column < input.columns; ++column)
+        input.at(row, column) = FloatFrom((top + row - column) << 16);
     }
     EXPECT_TRUE(MatchesOracle(Run(Quantizing(Named("fp8-row"), DType::kBf16, input))));
   }
@@ -175,7 +209,8 @@ TEST_P(CastTest, Fp8DividesEveryPairOfBf16ValuesExactly) {
 TEST_P(CastTest, DecodesEveryCodeUnderEveryScale) {
   for (const Format format : DefaultFormats()) {
     if (!format->swizzles()) continue;
-    HostCast job = Dequantizing(format, DType::kF32, Window::Whole(256, 256 * 8 / format->element_bits), {});
+    HostCast job =
+        Dequantizing(format, DType::kF32, Window::Whole(256, 256 * 8 / format->element_bits), {});
     for (int row = 0; row < 256; ++row) {
       for (int code = 0; code < 256; ++code) job.parts[kData].push_back(code);
       job.parts[kScale].insert(job.parts[kScale].end(), job.cast.ExtentOf(kScale).row_bytes, row);
@@ -192,16 +227,22 @@ TEST_P(CastTest, StochasticRoundingIsUnbiased) {
   for (const Format format : DefaultFormats()) {
     // The first column fixes the scale, and the others lie between codes.
     Matrix input = Filled(kRows, 32, 0);
-    for (int64_t i = 0; i < kRows * 32; ++i) input.values[i] = i % 16 == 0 ? 3 : 0.173F * static_cast<float>(i % 32 - 15);
+    for (int64_t i = 0; i < kRows * 32; ++i)
+      input.values[i] = i % 16 == 0 ? 3 : 0.173F * static_cast<float>(i % 32 - 15);
     const HostCast job = Run(Quantizing(format, DType::kF32, input, {.stochastic_seed = 7}));
-    const std::vector<float> restored = oracle::Dequantize(NameOf(format), {job.parts[kData], job.parts[kScale], job.cast.GlobalScale(job.result)}, kRows, 32, false);
+    const std::vector<float> restored = oracle::Dequantize(
+        NameOf(format), {job.parts[kData], job.parts[kScale], job.cast.GlobalScale(job.result)},
+        kRows, 32, false);
     for (int64_t column = 0; column < 32; ++column) {
       double sum = 0;
       for (int64_t row = 0; row < kRows; ++row) sum += restored[row * 32 + column];
       // Five standard errors, where the widest gap between codes is 2 / 2^mantissa_bits.
-      EXPECT_NEAR(sum / kRows, input.at(0, column), 5 * std::ldexp(1, -format->mantissa_bits) / std::sqrt(kRows)) << NameOf(format);
+      EXPECT_NEAR(sum / kRows, input.at(0, column),
+                  5 * std::ldexp(1, -format->mantissa_bits) / std::sqrt(kRows))
+          << NameOf(format);
     }
-    EXPECT_NE(job.parts[kData], Run(Quantizing(format, DType::kF32, input, {.stochastic_seed = 8})).parts[kData]);
+    EXPECT_NE(job.parts[kData],
+              Run(Quantizing(format, DType::kF32, input, {.stochastic_seed = 8})).parts[kData]);
   }
 }
 
@@ -211,8 +252,11 @@ TEST_P(CastTest, SearchLeavesUnderThreeQuartersOfTheError) {
   std::ranges::generate(input.values, [&] { return std::normal_distribution<float>()(random); });
   const auto squared_error = [&](const std::string& name) {
     const HostCast job = Run(Quantizing(Named(name), DType::kF32, input));
-    const std::vector<float> restored = oracle::Dequantize(name, {job.parts[kData], job.parts[kScale], job.cast.GlobalScale(job.result)}, input.rows, input.columns, false);
-    return std::inner_product(restored.begin(), restored.end(), input.values.begin(), 0.0, std::plus(), [](double a, double b) { return (a - b) * (a - b); });
+    const std::vector<float> restored = oracle::Dequantize(
+        name, {job.parts[kData], job.parts[kScale], job.cast.GlobalScale(job.result)}, input.rows,
+        input.columns, false);
+    return std::inner_product(restored.begin(), restored.end(), input.values.begin(), 0.0,
+                              std::plus(), [](double a, double b) { return (a - b) * (a - b); });
   };
   const double ratio = squared_error("nvfp4:search") / squared_error("nvfp4:amax");
   RecordProperty("ratio", std::to_string(ratio));

@@ -94,7 +94,10 @@ cc_library(
 
 cc_library(
     name = "protobuf",
-    linkopts = ["-lprotobuf"],
+    linkopts = [
+        "-lprotobuf",
+        "-lutf8_validity",
+    ],
     deps = [":abseil"],
 )
 
@@ -125,6 +128,12 @@ cc_library(
 cc_library(
     name = "highway",
     linkopts = ["-lhwy"],
+)
+
+cc_library(
+    name = "re2",
+    linkopts = ["-lre2"],
+    deps = [":abseil"],
 )
 
 cc_library(name = "json")

@@ -1,0 +1,17 @@
+// What the two programs' main functions share.
+#pragma once
+
+#include <functional>
+#include <string_view>
+
+#include "absl/status/status.h"
+
+namespace quantd {
+
+// Runs `body` and returns the exit code: 0 when done, 2 for wrong input or usage, where a retry
+// cannot help, and 1 for anything else. A failure goes to stderr, each line after `name`.
+//
+// Under `bazel run`, it first moves to the folder that the user ran Bazel from.
+int RunProgram(std::string_view name, const std::function<absl::Status()>& body);
+
+}  // namespace quantd

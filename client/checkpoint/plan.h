@@ -1,0 +1,60 @@
+// What a job will write, decided from the source's headers before any work.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/checkpoint/model.h"
+#include "kernels/cast.h"
+
+namespace quantd {
+
+// One tensor's way from the source to the output.
+struct Step {
+  // Of the wide tensor.
+  std::string name;
+  // Absent if the tensor is copied as it is, from inputs[kValues] to outputs[kValues].
+  std::optional<Cast> cast;
+  // Why it is copied.
+  std::string reason;
+  PerPart<SourceTensor> inputs;
+  // One with no dtype is not written. F32 scales may be stored as BF16 or F16.
+  PerPart<TensorEntry> outputs;
+  TensorEntry global_scale;
+  // The stored global scale is 1/g.
+  bool global_scale_divides = false;
+  // Steps with the same set share one tensor-wide scale. Empty for none.
+  std::string fused_set;
+
+  static Step Copy(const SourceTensor& tensor, std::string reason);
+
+  std::vector<TensorEntry> Written() const;
+  int64_t InputBytes() const;
+  int64_t OutputBytes() const;
+};
+
+struct Plan {
+  std::vector<Step> steps;
+  // A folder has an index, side files and as many shards as suit its size. Otherwise the output
+  // is one file.
+  bool is_folder = false;
+  // Null for none.
+  Config config;
+  std::map<std::string, std::string> metadata = {{"format", "pt"}};
+  // Whether a NaN or an infinity is an error, and whether the error of each cast is measured.
+  bool weights = false;
+  std::vector<std::string> warnings;
+
+  int64_t InputBytes() const;
+  int64_t OutputBytes() const;
+  // Refuses two outputs of one name.
+  absl::Status CheckNames() const;
+  // The indices of the steps of each output file.
+  std::vector<std::vector<size_t>> Files() const;
+};
+
+// An entry whose size follows from a type and shape that are known to be sound.
+TensorEntry Entry(std::string name, std::string dtype, Shape shape);
+
+}  // namespace quantd

@@ -1,0 +1,47 @@
+// The commands of quantctl, after their flags have been read. Results go to stdout, and progress
+// and warnings to stderr.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "client/bench/catalog.h"
+#include "client/cli/daemons.h"
+
+namespace quantd {
+
+struct CommonFlags {
+  DaemonFlags daemons;
+  bool json = false;
+};
+
+// Of quantize, dequantize and cast.
+struct ConvertFlags {
+  std::string source, destination;
+  bool overwrite = false, dry_run = false;
+  std::string report;
+  std::string format, dtype;
+  std::vector<std::string> skip;
+  std::string scale_layout = "plain", orientation = "rowwise";
+  std::optional<uint64_t> stochastic_seed;
+};
+
+struct BenchFlags {
+  bench::Selection selection;
+  std::string device;
+  int iterations = 1;
+  bool no_graph = false, no_rotation = false;
+  bool list = false, export_csv = false, trace = false;
+  std::string output_dir = ".";
+};
+
+absl::Status RunQuantize(const CommonFlags& common, const ConvertFlags& flags);
+absl::Status RunDequantize(const CommonFlags& common, const ConvertFlags& flags);
+absl::Status RunCast(const CommonFlags& common, const ConvertFlags& flags);
+absl::Status RunBench(const CommonFlags& common, const BenchFlags& flags);
+absl::Status RunInfo(const CommonFlags& common);
+
+}  // namespace quantd

@@ -1,0 +1,83 @@
+#include "client/cli/daemons.h"
+
+#include <filesystem>
+#include <map>
+
+#include "absl/strings/str_join.h"
+#include "base/status_macros.h"
+
+namespace quantd {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Beside this program in a package, in the sibling folder in Bazel's output, or on the PATH.
+std::string FindDaemonProgram() {
+  const fs::path folder = fs::read_symlink("/proc/self/exe").parent_path();
+  for (const fs::path& path : {folder / "quantd", folder.parent_path() / "server" / "quantd"}) {
+    if (fs::is_regular_file(path)) return path;
+  }
+  return "quantd";
+}
+
+std::string NewSocketAddress() {
+  std::error_code error;
+  fs::path folder = fs::absolute(fs::temp_directory_path(error), error);
+  // A socket's path has about a hundred bytes, and gRPC reads it as a URI.
+  if (error || folder.native().size() > 60 ||
+      folder.native().find_first_of("%?# ") != std::string::npos)
+    folder = "/tmp";
+  return absl::StrCat("unix:", (folder / "quantd-").native(), UniqueSuffix(), ".sock");
+}
+
+absl::StatusOr<Subprocess> StartDaemon(const std::string& address, const DaemonFlags& flags,
+                                       const std::vector<std::string>& data_roots) {
+  std::vector<std::string> arguments = {
+      FindDaemonProgram(),    "--listen",          address,  "--socket-mode=600",
+      "--metrics-listen=off", "--grace-seconds=0", "--quiet"};
+  if (!flags.devices.empty()) arguments.push_back("--devices=" + flags.devices);
+  for (const std::string& root : data_roots) arguments.push_back("--data-root=" + root);
+  QD_ASSIGN_OR_RETURN(Subprocess daemon,
+                      About("cannot start a private daemon", Subprocess::Start(arguments)));
+  while (const std::optional<std::string> line = daemon.ReadLine()) {
+    if (line->starts_with("ready ")) return daemon;
+  }
+  // It has said why on stderr.
+  return absl::Status(
+      daemon.Wait() == 2 ? absl::StatusCode::kInvalidArgument : absl::StatusCode::kUnavailable,
+      "the private daemon did not start");
+}
+
+}  // namespace
+
+absl::StatusOr<Daemons> Daemons::Open(const DaemonFlags& flags,
+                                      const std::vector<std::string>& data_roots) {
+  if (!flags.servers.empty()) {
+    if (!flags.devices.empty())
+      return Invalid(
+          "--devices is for a private daemon, and cannot go with --server or QUANTD_SERVER");
+    QD_ASSIGN_OR_RETURN(Client client, Client::Connect({.servers = flags.servers}));
+    return Daemons{std::nullopt, std::move(client)};
+  }
+  const std::string address = NewSocketAddress();
+  QD_ASSIGN_OR_RETURN(Subprocess daemon, StartDaemon(address, flags, data_roots));
+  QD_ASSIGN_OR_RETURN(Client client, Client::Connect({.servers = {address}}));
+  return Daemons{std::move(daemon), std::move(client)};
+}
+
+std::string Daemons::DescribeDevices() const {
+  std::map<std::string, int> counts;
+  for (const auto& connection : client.fleet().connections()) {
+    const std::string& reason = connection->info().cpu_reason();
+    for (const v1::Device& device : connection->info().devices()) {
+      ++counts[device.is_gpu() ? device.model()
+                               : absl::StrCat("CPU (", device.model(), ")",
+                                              reason.empty() ? "" : ", because ", reason)];
+    }
+  }
+  return absl::StrJoin(counts, "; ", [](std::string* out, const auto& entry) {
+    absl::StrAppend(out, entry.first, entry.second > 1 ? absl::StrCat(" x", entry.second) : "");
+  });
+}
+
+}  // namespace quantd

@@ -1,0 +1,32 @@
+// The daemons that a command works with: those that the user named, or a private one.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/cli/subprocess.h"
+#include "client/client.h"
+
+namespace quantd {
+
+struct DaemonFlags {
+  std::vector<std::string> servers;
+  // For the private daemon.
+  std::string devices;
+};
+
+struct Daemons {
+  // A private daemon gets `data_roots`, and stops when this is destroyed or the process dies.
+  static absl::StatusOr<Daemons> Open(const DaemonFlags& flags,
+                                      const std::vector<std::string>& data_roots = {});
+
+  // As "NVIDIA H100 80GB HBM3 x8". For the CPU it says why there is no GPU.
+  std::string DescribeDevices() const;
+
+  std::optional<Subprocess> private_daemon;
+  Client client;
+};
+
+}  // namespace quantd

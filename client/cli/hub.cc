@@ -1,0 +1,51 @@
+#include "client/cli/hub.h"
+
+#include <cerrno>
+#include <iostream>
+
+#include "base/status_macros.h"
+#include "client/cli/subprocess.h"
+#include "re2/re2.h"
+
+namespace quantd {
+namespace {
+
+namespace fs = std::filesystem;
+
+// "models/lama" is a slip of the finger if there is a folder "models", and must not go to the Hub.
+bool LooksLikeHubId(const std::string& source) {
+  return RE2::FullMatch(source, R"(\w[\w.-]*/\w[\w.-]*)") && !source.ends_with(".safetensors") &&
+         !fs::exists(fs::path(source).parent_path());
+}
+
+}  // namespace
+
+absl::StatusOr<fs::path> ResolveSource(const std::string& source) {
+  std::error_code error;
+  if (fs::exists(source, error)) return source;
+  if (error || !LooksLikeHubId(source)) return ErrnoStatus(error ? error.value() : ENOENT, source);
+
+  std::cerr << "Fetching " << source << " from Hugging Face\n";
+  std::vector<std::string> arguments = {"hf", "download", source, "--quiet"};
+  // The same weights in other containers, and training logs.
+  for (const char* pattern : {"*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.ot",
+                              "*.gguf", "*.onnx", "*.onnx_data", "*.tflite", "onnx/*", "openvino/*",
+                              "coreml/*", "original/*", "metal/*", "runs/*"}) {
+    arguments.insert(arguments.end(), {"--exclude", pattern});
+  }
+  absl::StatusOr<Subprocess> download = Subprocess::Start(arguments);
+  if (!download.ok())
+    return Invalid(source,
+                   " is not a local path, and fetching it needs the `hf` command: pip install "
+                   "huggingface_hub");
+  fs::path folder;
+  while (const std::optional<std::string> line = download->ReadLine()) {
+    if (fs::is_directory(*line, error)) folder = *line;
+  }
+  if (download->Wait() != 0 || folder.empty())
+    return absl::UnavailableError(
+        absl::StrCat(source, " is not a local path, and `hf download` could not fetch it"));
+  return folder;
+}
+
+}  // namespace quantd

@@ -1,0 +1,188 @@
+// quantctl's flags and help.
+#include "CLI/CLI.hpp"
+#include "absl/log/globals.h"
+#include "absl/log/initialize.h"
+#include "base/program.h"
+#include "base/rows.h"
+#include "base/status_macros.h"
+#include "base/version.h"
+#include "client/cli/commands.h"
+#include "kernels/names.h"
+
+namespace quantd {
+namespace {
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_version_flag("--version", absl::StrCat("quantctl ", kVersion));
+    app_.require_subcommand(1);
+    app_.footer(
+        "Example:\n  quantctl quantize HuggingFaceTB/SmolLM2-135M-Instruct out --format "
+        "nvfp4\n\nExit codes: 0 done, 2 wrong input or usage, 1 anything else.");
+    AddQuantize();
+    AddDequantize();
+    AddCast();
+    AddBench();
+    Add("info", "Describes the daemon and its devices", "quantctl info --server 127.0.0.1:7470",
+        [this] { return RunInfo(common_); });
+  }
+
+  absl::Status Run(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::ParseError& error) {
+      if (error.get_exit_code() == 0 && app_.exit(error) == 0) return absl::OkStatus();
+      const bool unknown = argc > 1 && argv[1][0] != '-' && app_.get_subcommands().empty();
+      return Invalid(unknown ? absl::StrCat("there is no command \"", argv[1], "\"") : error.what(),
+                     "; see --help");
+    }
+    return chosen_();
+  }
+
+ private:
+  CLI::App& Add(const std::string& name, const std::string& help, const std::string& example,
+                const std::function<absl::Status()>& run) {
+    CLI::App& command = *app_.add_subcommand(name, help);
+    command.footer("Example:\n  " + example);
+    command.callback([this, run] { chosen_ = run; });
+    command
+        .add_option("--server", common_.daemons.servers,
+                    "A daemon, as HOST:PORT or unix:PATH; may be repeated. With none, a private "
+                    "one is started")
+        ->envname("QUANTD_SERVER")
+        ->type_name("ADDR")
+        ->delimiter(',')
+        ->allow_extra_args(false)
+        ->group("Daemon");
+    command
+        .add_option("--devices", common_.daemons.devices,
+                    "The private daemon's devices: auto, all, cpu, cpu:N, or a list of GPUs")
+        ->group("Daemon");
+    command.add_flag("--json", common_.json, "Prints the result as JSON");
+    return command;
+  }
+
+  void AddFiles(CLI::App& command, const std::string& source, const std::string& destination) {
+    command.add_option("SRC", convert_.source, source)->required();
+    command.add_option("DST", convert_.destination, destination)->required();
+    command.add_flag("--overwrite", convert_.overwrite, "Replaces DST if it exists");
+    command.add_flag("--dry-run", convert_.dry_run,
+                     "Prints the plan from the headers alone, and writes nothing");
+  }
+
+  void AddQuantize() {
+    CLI::App& command =
+        Add("quantize", "Quantizes a model to a compressed-tensors checkpoint",
+            "quantctl quantize HuggingFaceTB/SmolLM2-135M-Instruct out --format nvfp4",
+            [this] { return RunQuantize(common_, convert_); });
+    AddFiles(command, "A model folder, a .safetensors file, or a Hugging Face id",
+             "The folder to create");
+    command
+        .add_option("--format", convert_.format,
+                    "nvfp4, mxfp4, mxfp8, fp8-block, fp8-row or fp8-tensor, with :RULE if wanted")
+        ->required();
+    command
+        .add_option("--skip", convert_.skip,
+                    "Keeps a module and all under it, or with re: those that a regular expression "
+                    "matches; may be repeated")
+        ->type_name("PATTERN")
+        ->allow_extra_args(false);
+    command.add_option("--report", convert_.report, "Writes each tensor's fate and error as JSON")
+        ->type_name("FILE");
+  }
+
+  void AddDequantize() {
+    CLI::App& command = Add("dequantize", "Restores a quantized model or a cast file",
+                            "quantctl dequantize out restored --dtype bf16",
+                            [this] { return RunDequantize(common_, convert_); });
+    AddFiles(command, "A compressed-tensors folder or Hugging Face id, or a cast file",
+             "The folder or file to create");
+    command.add_option("--dtype", convert_.dtype,
+                       "bf16, f16 or f32. The default is the type before quantizing");
+  }
+
+  void AddCast() {
+    CLI::App& command = Add(
+        "cast", "Casts every tensor of a file to NAME/data, NAME/scale and NAME/global_scale",
+        "quantctl cast in.safetensors out.safetensors --format mxfp8:floor --scale-layout swizzled",
+        [this] { return RunCast(common_, convert_); });
+    AddFiles(command, "A .safetensors file", "The file to create");
+    command.add_option("--format", convert_.format, FormatList() + ", with :RULE if wanted")
+        ->required();
+    command
+        .add_option("--scale-layout", convert_.scale_layout,
+                    "Swizzled is what Blackwell GEMMs read")
+        ->check(CLI::IsMember({"plain", "swizzled"}));
+    command
+        .add_option("--orientation", convert_.orientation,
+                    "Transposed output is NAME/transposed_data and NAME/transposed_scale")
+        ->check(CLI::IsMember({"rowwise", "transposed", "both"}));
+    command.add_option("--stochastic-seed", convert_.stochastic_seed,
+                       "Rounds elements stochastically, with this seed");
+  }
+
+  void AddBench() {
+    CLI::App& command =
+        Add("bench", "Times casts against the memory limit",
+            "quantctl bench --kernels nvfp4,mxfp8+dequantize --M 4096,16384 --K 5120 --export-csv",
+            [this] { return RunBench(common_, bench_); });
+    bench::Selection& selection = bench_.selection;
+    command
+        .add_option("--kernels,--mode", selection.kernels,
+                    "Kernels, as --list shows them. The default is every format, both ways")
+        ->delimiter(',')
+        ->type_name("LIST");
+    CLI::Option* shapes =
+        command.add_option("--shapes", selection.shape_sets, "Shape sets. The default is llm_eval")
+            ->delimiter(',')
+            ->type_name("LIST");
+    CLI::Option* rows = command.add_option("--M", selection.rows, "Row counts")
+                            ->delimiter(',')
+                            ->type_name("LIST")
+                            ->excludes(shapes);
+    command.add_option("--K", selection.columns, "Column counts, each taken with each M")
+        ->delimiter(',')
+        ->type_name("LIST")
+        ->needs(rows);
+    rows->needs("--K");
+    command.add_flag("--pair-MK", selection.pair, "Takes the first M with the first K, and so on");
+    command
+        .add_option("--num-groups", selection.groups,
+                    "Splits the rows over this many tensors, cast in one launch")
+        ->check(CLI::Range(1, 1 << 20).description(""));
+    command.add_option("--num-iters", bench_.iterations, "Takes ten samples for each")
+        ->check(CLI::Range(1, 1000).description(""));
+    command.add_flag("--no-cuda-graph", bench_.no_graph, "Launches kernels one by one");
+    command.add_flag("--no-rotating-buffer", bench_.no_rotation,
+                     "Uses one set of buffers, which may stay in the cache");
+    command.add_option("--device", bench_.device,
+                       "The index or id of the daemon's device. The default is its first");
+    command.add_flag("--export-csv", bench_.export_csv,
+                     "Writes a CSV file with a row for each shape");
+    command.add_flag("--trace", bench_.trace, "Writes a Chrome trace of the samples");
+    command.add_option("--output-dir", bench_.output_dir, "Where those files go")
+        ->type_name("DIR")
+        ->capture_default_str();
+    command.add_flag("--list", bench_.list, "Lists the kernels and shape sets");
+  }
+
+  CLI::App app_{"Quantizes checkpoints and benchmarks casts through quantd.", "quantctl"};
+  CommonFlags common_;
+  ConvertFlags convert_;
+  BenchFlags bench_;
+  std::function<absl::Status()> chosen_;
+};
+
+}  // namespace
+}  // namespace quantd
+
+int main(int argc, char** argv) {
+  return quantd::RunProgram("quantctl", [&] {
+    // gRPC's own log would bury the one line that says what went wrong.
+    absl::InitializeLog();
+    absl::SetStderrThreshold(absl::LogSeverityAtLeast::kFatal);
+    quantd::KeepLargeAllocations();
+    return quantd::CommandLine().Run(argc, argv);
+  });
+}

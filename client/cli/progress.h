@@ -1,0 +1,38 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <mutex>
+#include <string>
+
+namespace quantd {
+
+// As "1.25 GB", in powers of ten.
+std::string FormatBytes(double bytes);
+
+// A bar with the rate and the time left, on stderr. In a log it is a line every few seconds.
+// Thread-safe.
+class ProgressBar {
+ public:
+  explicit ProgressBar(int64_t total_bytes);
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar();
+
+  void Add(int64_t bytes);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void Draw(Clock::time_point now);
+
+  const int64_t total_;
+  const bool terminal_;
+  const Clock::time_point start_ = Clock::now();
+  std::mutex mutex_;
+  int64_t done_ = 0;
+  Clock::time_point drawn_ = start_;
+  bool line_open_ = false;
+};
+
+}  // namespace quantd

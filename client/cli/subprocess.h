@@ -1,0 +1,37 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "base/file.h"
+
+namespace quantd {
+
+// A child whose stdout this process reads. It gets SIGTERM when this object is destroyed, and also
+// when the thread that started it ends, however that happens.
+class Subprocess {
+ public:
+  // `arguments[0]` is looked up on the PATH. The status is kNotFound if it cannot be run.
+  static absl::StatusOr<Subprocess> Start(const std::vector<std::string>& arguments);
+  Subprocess(Subprocess&& other) noexcept;
+  Subprocess& operator=(Subprocess&&) = delete;
+  ~Subprocess();
+
+  // The next line of its output. Absent at the end.
+  std::optional<std::string> ReadLine();
+
+  // Its exit code, or 128 plus the signal that ended it.
+  int Wait();
+
+ private:
+  Subprocess(pid_t pid, File output) : pid_(pid), output_(std::move(output)) {}
+
+  pid_t pid_;
+  File output_;
+};
+
+}  // namespace quantd

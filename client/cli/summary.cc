@@ -1,0 +1,124 @@
+#include "client/cli/summary.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "absl/strings/str_format.h"
+#include "client/cli/progress.h"
+#include "kernels/names.h"
+
+namespace quantd {
+namespace {
+
+constexpr int kReportVersion = 1;
+
+std::string Size(int64_t bytes) { return FormatBytes(static_cast<double>(bytes)); }
+
+std::string Fate(const Step& step) {
+  if (!step.cast) return "kept: " + step.reason;
+  return absl::StrCat(step.cast->kernel.op == Op::kQuantize ? "quantized to " : "dequantized from ",
+                      NameOf(step.cast->kernel.format));
+}
+
+std::string_view Way(bool shared) { return shared ? "shared files" : "messages"; }
+
+std::string ListSteps(const Plan& plan) {
+  std::string text;
+  for (const Step& step : plan.steps) {
+    absl::StrAppend(&text, step.name, "  ", Fate(step),
+                    step.cast && !step.fused_set.empty() ? ", fused in " + step.fused_set : "",
+                    "\n");
+  }
+  return text + "\n";
+}
+
+std::string TallyFates(const Plan& plan) {
+  struct Tally {
+    int64_t tensors = 0, bytes = 0;
+    std::string_view example;
+  };
+  // Casts sort before what is kept.
+  std::map<std::pair<bool, std::string>, Tally> tallies;
+  for (const Step& step : plan.steps) {
+    Tally& tally = tallies[{!step.cast, Fate(step)}];
+    if (tally.tensors++ == 0 && !step.cast) tally.example = step.name;
+    tally.bytes += step.InputBytes();
+  }
+  std::string text;
+  const auto total = static_cast<double>(std::max<int64_t>(plan.InputBytes(), 1));
+  for (const auto& [fate, tally] : tallies) {
+    absl::StrAppendFormat(&text, "  %5d %-7s %8s %5.1f%%  %s", tally.tensors,
+                          tally.tensors == 1 ? "tensor" : "tensors", Size(tally.bytes),
+                          100 * static_cast<double>(tally.bytes) / total, fate.second);
+    absl::StrAppend(&text,
+                    tally.example.empty()
+                        ? ""
+                        : absl::StrCat(" (", tally.example, tally.tensors > 1 ? ", ...)" : ")"),
+                    "\n");
+  }
+  return text;
+}
+
+std::string DescribeError(const Plan& plan, const std::vector<CastError>& errors) {
+  CastError total;
+  for (const CastError& error : errors) total += error;
+  if (total.noise == 0) return "";
+  const auto worst = std::ranges::min_element(errors, {}, &CastError::SqnrDb);
+  return absl::StrFormat("Error:  SQNR %.1f dB; the worst is %s, at %.1f dB\n", total.SqnrDb(),
+                         plan.steps[worst - errors.begin()].name, worst->SqnrDb());
+}
+
+}  // namespace
+
+std::string Summary::AsText() const {
+  const size_t files = plan.Files().size();
+  std::string text = outcome ? "Wrote " : ListSteps(plan) + "Would write ";
+  absl::StrAppendFormat(&text, "%s: %s from %s, in %d %s\n%s", destination,
+                        Size(plan.OutputBytes()), Size(plan.InputBytes()), files,
+                        files == 1 ? "file" : "files", TallyFates(plan));
+  if (!outcome) return text;
+  absl::StrAppend(&text, DescribeError(plan, outcome->errors));
+  absl::StrAppendFormat(&text, "Device: %s\nTime:   %.2f s; read through %s, written through %s\n",
+                        devices, seconds, Way(outcome->shared_input), Way(outcome->shared_output));
+  return text;
+}
+
+std::string Summary::AsJson() const {
+  Config json = {{"version", kReportVersion},
+                 {"destination", destination},
+                 {"dry_run", !outcome},
+                 {"input_bytes", plan.InputBytes()},
+                 {"output_bytes", plan.OutputBytes()},
+                 {"files", plan.Files().size()},
+                 {"warnings", plan.warnings}};
+  if (outcome) {
+    json.update({{"devices", devices},
+                 {"seconds", seconds},
+                 {"shared_input", outcome->shared_input},
+                 {"shared_output", outcome->shared_output},
+                 {"nonfinite", outcome->nonfinite}});
+  }
+  Config& tensors = json["tensors"] = Config::array();
+  for (size_t i = 0; i < plan.steps.size(); ++i) {
+    const Step& step = plan.steps[i];
+    Config& row =
+        tensors.emplace_back(Config{{"name", step.name},
+                                    {"action", step.cast ? NameOf(step.cast->kernel.op) : "keep"},
+                                    {"input_bytes", step.InputBytes()},
+                                    {"output_bytes", step.OutputBytes()}});
+    if (!step.cast) {
+      row["reason"] = step.reason;
+      continue;
+    }
+    row["format"] = NameOf(step.cast->kernel.format);
+    if (!step.fused_set.empty()) row["fused_set"] = step.fused_set;
+    // JSON has no infinity, so a lossless tensor's SQNR is null.
+    if (outcome && plan.weights && step.cast->kernel.op == Op::kQuantize)
+      row.update(
+          {{"sqnr_db", outcome->errors[i].SqnrDb()}, {"worst_error", outcome->errors[i].worst}});
+  }
+  return Dump(json);
+}
+
+}  // namespace quantd

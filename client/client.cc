@@ -1,0 +1,273 @@
+#include "client/client.h"
+
+#include <algorithm>
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <numeric>
+#include <utility>
+
+#include "base/status_macros.h"
+#include "client/slab.h"
+#include "kernels/names.h"
+
+namespace quantd {
+namespace {
+
+using Stub = v1::QuantService::Stub;
+
+// A slab of shared files is no message, and is best as large as a daemon's lane takes at once.
+constexpr int64_t kFileSlabFactor = 4;
+
+enum class Route : uint8_t { kMessages, kFiles, kRegions };
+
+Route RouteOf(const Job& job) {
+  if (Travels(job.places[kValues]) || (job.cast.Uses(kData) && Travels(job.places[kData])))
+    return Route::kMessages;
+  return std::holds_alternative<InRegion>(job.places[kValues].where) ? Route::kRegions
+                                                                     : Route::kFiles;
+}
+
+bool IsLocal(const Slab& slab) {
+  return slab.cast.kernel.op == Op::kAmax && Travels(slab.job->places[kValues]);
+}
+
+absl::Status CheckJob(const Job& job) {
+  if (!job.cast.window.whole()) return Invalid("a job casts a whole tensor");
+  // The limit on one item's size does not hold for a job, which is cut.
+  Cast corner = job.cast;
+  if (corner.window.rows > 0 && corner.window.columns > 0 &&
+      corner.window.rows > kMaxCastElements / 128 / corner.window.columns) {
+    corner.window.rows = std::min<int64_t>(corner.window.rows, 128);
+    if (corner.NeedsAmaxPass()) corner.options.amax = 1;
+  }
+  QD_RETURN_IF_ERROR(corner.Check());
+  for (const Part part : kParts) {
+    const Extent extent = job.cast.ExtentOf(part);
+    const Place& place = job.places[part];
+    if (extent.bytes() > 0 && std::holds_alternative<std::monostate>(place.where))
+      return Invalid(NameOf(part), " has no place");
+    if (place.pitch != 0 && place.pitch < extent.row_bytes)
+      return Invalid("the pitch of ", NameOf(part), " is less than a row");
+  }
+  return absl::OkStatus();
+}
+
+template <class Request, class Response>
+absl::Status SendAs(grpc::Status (Stub::*rpc)(grpc::ClientContext*, const Request&, Response*),
+                    const Fleet& fleet, std::chrono::milliseconds patience, std::span<Slab> slabs) {
+  Request request;
+  for (const Slab& slab : slabs) QD_RETURN_IF_ERROR(slab.Fill(*request.add_items()));
+  Response response;
+  const auto call = [&](Stub& stub) -> absl::Status {
+    grpc::ClientContext context;
+    QD_RETURN_IF_ERROR(FromGrpc((stub.*rpc)(&context, request, &response)));
+    if (response.results_size() != request.items_size())
+      return absl::InternalError("the daemon's response lacks results");
+    for (int i = 0; const auto& result : response.results()) {
+      QD_RETURN_IF_ERROR(About(slabs[i++].job->name, FromItemError(result.error())));
+    }
+    return absl::OkStatus();
+  };
+  QD_RETURN_IF_ERROR(fleet.Call(call, patience));
+  for (int i = 0; Slab& slab : slabs) QD_RETURN_IF_ERROR(slab.Take(response.results(i++)));
+  return absl::OkStatus();
+}
+
+// Orders calls so that the groups advance side by side.
+void Interleave(std::vector<std::span<Slab>>& calls) {
+  std::map<int, int64_t> seen;
+  std::vector<std::pair<int64_t, std::span<Slab>>> turns;
+  turns.reserve(calls.size());
+  for (const std::span<Slab> call : calls) turns.emplace_back(seen[call[0].job->group]++, call);
+  std::ranges::stable_sort(turns, {}, [](const auto& turn) { return turn.first; });
+  std::ranges::transform(turns, calls.begin(), [](const auto& turn) { return turn.second; });
+}
+
+}  // namespace
+
+Client::Client(ClientOptions options, Fleet fleet)
+    : options_(std::move(options)),
+      fleet_(std::move(fleet)),
+      max_items_(SIZE_MAX),
+      pool_(std::make_unique<ThreadPool>(options_.calls_in_flight *
+                                         static_cast<int>(options_.servers.size()))) {
+  for (const auto& connection : fleet_.connections()) {
+    const v1::Limits& limits = connection->info().limits();
+    max_items_ = std::min<size_t>({max_items_, static_cast<size_t>(limits.items_per_request()),
+                                   static_cast<size_t>(limits.queued_bytes() >> 14)});
+    options_.slab_bytes = std::min({options_.slab_bytes, limits.message_bytes() / 4,
+                                    limits.queued_bytes() / (8 * kFileSlabFactor)});
+  }
+}
+
+absl::StatusOr<Client> Client::Connect(const ClientOptions& options) {
+  QD_ASSIGN_OR_RETURN(Fleet fleet, Fleet::Open(options.servers, options.connections));
+  return Client(options, std::move(fleet));
+}
+
+std::vector<Window> Client::Slice(const Job& job) const {
+  const Route route = RouteOf(job);
+  if (route == Route::kRegions) return {job.cast.window};
+  const int64_t bytes = options_.slab_bytes * (route == Route::kFiles ? kFileSlabFactor : 1);
+  return SliceWindow(job.cast, std::max<int64_t>(bytes / SizeOf(job.cast.kernel.dtype), 1));
+}
+
+// Runs of slabs that make one call each.
+std::vector<std::span<Slab>> Client::Pack(std::span<Slab> slabs) const {
+  std::vector<std::span<Slab>> calls;
+  int64_t bytes = 0;
+  for (Slab& slab : slabs) {
+    const int64_t size =
+        RouteOf(*slab.job) == Route::kRegions ? 0 : slab.cast.ExtentOf(kValues).bytes();
+    const Slab* first = calls.empty() ? nullptr : calls.back().data();
+    if (first != nullptr && first->cast.kernel.op == slab.cast.kernel.op &&
+        first->job->group == slab.job->group && IsLocal(*first) == IsLocal(slab) &&
+        bytes + size <= options_.slab_bytes && calls.back().size() < max_items_) {
+      calls.back() = {calls.back().data(), calls.back().size() + 1};
+      bytes += size;
+    } else {
+      calls.emplace_back(&slab, 1);
+      bytes = size;
+    }
+  }
+  Interleave(calls);
+  return calls;
+}
+
+absl::Status Client::Send(std::span<Slab> slabs) const {
+  const Op op = slabs[0].cast.kernel.op;
+  if (IsLocal(slabs[0])) {
+    for (Slab& slab : slabs) QD_RETURN_IF_ERROR(slab.FindAmax());
+  } else if (op == Op::kAmax) {
+    QD_RETURN_IF_ERROR(SendAs(&Stub::Amax, fleet_, options_.patience, slabs));
+  } else if (op == Op::kQuantize) {
+    QD_RETURN_IF_ERROR(SendAs(&Stub::Quantize, fleet_, options_.patience, slabs));
+  } else {
+    QD_RETURN_IF_ERROR(SendAs(&Stub::Dequantize, fleet_, options_.patience, slabs));
+  }
+  for (const Slab& slab : slabs) {
+    if (slab.result.nonfinite && slab.job->refuse_nonfinite)
+      return Invalid(slab.job->name, " holds a NaN or an infinity");
+  }
+  return absl::OkStatus();
+}
+
+// A tensor that is cut needs its amax first, unless the caller gave it.
+absl::Status Client::SupplyAmaxes(std::span<Job> jobs, std::vector<Cast>& casts) const {
+  std::vector<Job> passes;
+  std::vector<Cast*> waiting;
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    if (!casts[i].NeedsAmaxPass() || Slice(jobs[i]).size() == 1) continue;
+    passes.push_back({.name = jobs[i].name,
+                      .cast = {casts[i].AmaxKernel(), casts[i].window},
+                      .places = {jobs[i].places[kValues]},
+                      .refuse_nonfinite = jobs[i].refuse_nonfinite});
+    waiting.push_back(&casts[i]);
+  }
+  if (!passes.empty()) QD_RETURN_IF_ERROR(Run(passes));
+  for (size_t i = 0; i < passes.size(); ++i) waiting[i]->options.amax = passes[i].amax;
+  return absl::OkStatus();
+}
+
+absl::Status Client::Run(std::span<Job> jobs, const Progress& progress) const {
+  std::vector<Cast> casts;
+  for (const Job& job : jobs) {
+    QD_RETURN_IF_ERROR(About(job.name, CheckJob(job)));
+    casts.push_back(job.cast);
+  }
+  QD_RETURN_IF_ERROR(SupplyAmaxes(jobs, casts));
+  std::vector<Slab> slabs;
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    for (const Window& window : Slice(jobs[i]))
+      slabs.push_back({&jobs[i], {casts[i].kernel, window, casts[i].options}});
+  }
+
+  const std::vector<std::span<Slab>> calls = Pack(slabs);
+  QD_RETURN_IF_ERROR(pool_->ForUntilError(std::ssize(calls), [&](int64_t index) -> absl::Status {
+    QD_RETURN_IF_ERROR(Send(calls[index]));
+    int64_t bytes = 0;
+    for (const Slab& slab : calls[index]) bytes += slab.cast.ExtentOf(kValues).bytes();
+    return progress ? progress(bytes) : absl::OkStatus();
+  }));
+
+  for (Job& job : jobs) job.amax = 0, job.nonfinite = false, job.error = {};
+  for (const Slab& slab : slabs) {
+    Job& job = *slab.job;
+    job.amax = FloatFrom(std::max(BitsOf(job.amax), slab.result.amax));
+    job.global_scale = slab.result.global_scale;
+    job.nonfinite |= slab.result.nonfinite;
+    job.error += slab.result.error;
+  }
+  return absl::OkStatus();
+}
+
+bool Client::Shares(const InFile& file, bool write) const {
+  // An empty item opens its file, and touches no byte of it.
+  Job job{.cast = {{Op::kDequantize, FormatOf<MxFp8>()}}};
+  job.places[write ? kValues : kData].where = InFile{file.file, 0, true, file.modified_ns};
+  v1::DequantizeRequest request;
+  if (!Slab{&job, job.cast}.Fill(*request.add_items()).ok()) return false;
+  return std::ranges::all_of(fleet_.connections(), [&](const auto& connection) {
+    grpc::ClientContext context;
+    v1::DequantizeResponse response;
+    return connection->info().file_buffers() &&
+           connection->stub().Dequantize(&context, request, &response).ok() &&
+           response.results_size() == 1 && !response.results(0).has_error();
+  });
+}
+
+absl::StatusOr<std::vector<QuantizedTensor>> Client::Quantize(std::span<const TensorView> tensors,
+                                                              std::string_view format,
+                                                              const CastOptions& options) const {
+  QD_ASSIGN_OR_RETURN(const Format parsed, ParseFormat(format));
+  std::vector<QuantizedTensor> outputs;
+  outputs.reserve(tensors.size());
+  std::vector<Job> jobs;
+  for (const TensorView& tensor : tensors) {
+    Job job{absl::StrCat("tensor ", jobs.size()),
+            {{Op::kQuantize, parsed, tensor.dtype},
+             Window::Whole(tensor.rows, tensor.columns),
+             options}};
+    QD_RETURN_IF_ERROR(About(job.name, job.cast.Check()));
+    QuantizedTensor& output =
+        outputs.emplace_back(parsed, options.swizzled, tensor.rows, tensor.columns);
+    output.data.resize(job.cast.ExtentOf(kData).bytes());
+    output.scale.resize(job.cast.ExtentOf(kScale).bytes());
+    job.places = {Place{InMemory{const_cast<void*>(tensor.values)}, tensor.pitch},
+                  Place{InMemory{output.data.data()}}, Place{InMemory{output.scale.data()}}};
+    jobs.push_back(std::move(job));
+  }
+  QD_RETURN_IF_ERROR(Run(jobs));
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    outputs[i].global_scale = jobs[i].global_scale;
+    outputs[i].nonfinite = jobs[i].nonfinite;
+  }
+  return outputs;
+}
+
+absl::StatusOr<std::vector<std::vector<uint8_t>>> Client::Dequantize(
+    std::span<const QuantizedTensor> tensors, DType dtype) const {
+  std::vector<std::vector<uint8_t>> outputs;
+  std::vector<Job> jobs;
+  for (const QuantizedTensor& tensor : tensors) {
+    Job job{absl::StrCat("tensor ", jobs.size()),
+            {{Op::kDequantize, tensor.format, dtype},
+             Window::Whole(tensor.rows, tensor.columns),
+             {.swizzled = tensor.swizzled}}};
+    if (tensor.format->has_global_scale) job.cast.options.global_scale = tensor.global_scale;
+    QD_RETURN_IF_ERROR(About(job.name, job.cast.Check()));
+    if (std::ssize(tensor.data) != job.cast.ExtentOf(kData).bytes() ||
+        std::ssize(tensor.scale) != job.cast.ExtentOf(kScale).bytes()) {
+      return Invalid(job.name, ": the sizes of its data and scale do not suit its shape");
+    }
+    job.places = {Place{InMemory{outputs.emplace_back(job.cast.ExtentOf(kValues).bytes()).data()}},
+                  Place{InMemory{const_cast<uint8_t*>(tensor.data.data())}},
+                  Place{InMemory{const_cast<uint8_t*>(tensor.scale.data())}}};
+    jobs.push_back(std::move(job));
+  }
+  QD_RETURN_IF_ERROR(Run(jobs));
+  return outputs;
+}
+
+}  // namespace quantd

@@ -1,0 +1,80 @@
+// One tensor's cast, wherever its bytes are.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+
+#include "absl/status/statusor.h"
+#include "base/file.h"
+#include "kernels/cast.h"
+
+namespace quantd {
+
+// The caller's memory, which must stay valid and unchanged until the job ends.
+struct InMemory {
+  void* bytes = nullptr;
+};
+
+struct InFile {
+  const File* file = nullptr;
+  int64_t offset = 0;
+  // The daemons open the file themselves, by its path, so the bytes do not travel.
+  bool shared = false;
+  // They refuse it unless it was modified last at this time.
+  std::optional<int64_t> modified_ns;
+};
+
+// GPU memory that a Lease has registered.
+struct InRegion {
+  std::string region;
+  int64_t offset = 0;
+};
+
+// Where one part of a tensor is.
+struct Place {
+  std::variant<std::monostate, InMemory, InFile, InRegion> where;
+  // The bytes from the start of one row to the start of the next. Zero means no gap.
+  int64_t pitch = 0;
+};
+
+// How far dequantized values are from the originals.
+struct CastError {
+  double signal = 0, noise = 0;
+  float worst = 0;
+
+  // Infinite if nothing was lost.
+  double SqnrDb() const;
+  CastError& operator+=(const CastError& other);
+};
+
+struct Job {
+  // Errors begin with this.
+  std::string name;
+  // Of the whole tensor. The client cuts it into windows.
+  Cast cast;
+  // One for each part that the cast uses.
+  PerPart<Place> places;
+  // Quantize only.
+  bool measure_error = false;
+  // Fails the job, where the default is to set `nonfinite`.
+  bool refuse_nonfinite = false;
+  // Jobs of different groups take turns, so that their output files are written side by side.
+  int group = 0;
+
+  // Results. `amax` is for Op::kAmax, and `global_scale` for a quantize to nvfp4.
+  float amax = 0;
+  float global_scale = 0;
+  bool nonfinite = false;
+  CastError error;
+};
+
+// The largest magnitude of `count` values as F32 bits, where a NaN is above infinity.
+uint32_t AmaxBits(DType dtype, const uint8_t* values, int64_t count);
+
+// Exact for a value that `dtype` holds.
+float WidenScalar(DType dtype, uint32_t bits);
+uint32_t NarrowScalar(DType dtype, float value);
+
+}  // namespace quantd

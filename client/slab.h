@@ -1,0 +1,53 @@
+// One window of a job, as an item on the wire.
+#pragma once
+
+#include "absl/status/status.h"
+#include "client/job.h"
+#include "quantd/v1/quantd.pb.h"
+
+namespace quantd {
+
+v1::DataType ToWire(DType dtype);
+v1::Orientation ToWire(Orientation orientation);
+v1::ScaleLayout LayoutToWire(bool swizzled);
+
+// What a slab adds to its job's results.
+struct SlabResult {
+  uint32_t amax = 0;
+  float global_scale = 0;
+  bool nonfinite = false;
+  CastError error;
+};
+
+// Whether the part's bytes go in messages.
+bool Travels(const Place& place);
+
+struct Slab {
+  Job* job = nullptr;
+  // The job's, narrowed to the window.
+  Cast cast;
+  SlabResult result;
+
+  // These read the inputs that travel.
+  absl::Status Fill(v1::QuantizeItem& item) const;
+  absl::Status Fill(v1::DequantizeItem& item) const;
+  absl::Status Fill(v1::AmaxItem& item) const;
+
+  // These write the outputs that travel.
+  absl::Status Take(const v1::QuantizeResult& reply);
+  absl::Status Take(const v1::DequantizeResult& reply);
+  absl::Status Take(const v1::AmaxResult& reply);
+
+  // Does an amax slab here, which is cheaper than sending its bytes.
+  absl::Status FindAmax();
+
+ private:
+  absl::Status FillInput(v1::Tensor& tensor) const;
+  absl::Status FillBuffer(Part part, v1::Buffer& buffer) const;
+  absl::StatusOr<absl::Cord> Read(Part part) const;
+  absl::Status Write(Part part, const absl::Cord& content) const;
+  int64_t Pitch(Part part) const;
+  int64_t Offset(Part part) const;
+};
+
+}  // namespace quantd

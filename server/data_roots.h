@@ -1,0 +1,38 @@
+// The folders whose files clients may name as buffers.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "base/file.h"
+
+namespace quantd {
+
+// Thread-safe.
+class DataRoots {
+ public:
+  // Each is "DIR" or "DIR:ro".
+  static absl::StatusOr<DataRoots> Open(const std::vector<std::string>& specs);
+
+  bool empty() const { return roots_.empty(); }
+
+  // Opens an existing regular file beneath a root. The path is walked from the root's descriptor
+  // one name at a time, and no link or ".." is followed, so no rename can lead it outside. Where
+  // roots nest, the innermost says whether the file may be written.
+  absl::StatusOr<File> OpenFile(const std::string& path, bool write) const;
+
+ private:
+  struct Root {
+    File folder;
+    // Ends in a slash.
+    std::string prefix;
+    bool writable;
+  };
+
+  // Longest first.
+  std::vector<Root> roots_;
+};
+
+}  // namespace quantd

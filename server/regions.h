@@ -1,0 +1,72 @@
+// Memory that clients have lent to the daemon.
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+
+#include "absl/status/statusor.h"
+#include "kernels/device.h"
+
+namespace quantd {
+
+struct Region {
+  Memory mapping;
+  // The index of its device.
+  size_t device = 0;
+};
+
+// Thread-safe. Must outlive its leases, and every Region that it has given out.
+class RegionTable {
+ public:
+  // `on_change` is told of each mapping as it opens and closes: the change in count and in bytes.
+  explicit RegionTable(std::function<void(int, int64_t)> on_change)
+      : on_change_(std::move(on_change)) {}
+
+  // The mapping stays open for as long as the result lives, also after its release.
+  absl::StatusOr<Region> Find(const std::string& name) const;
+
+ private:
+  friend class Lease;
+
+  const std::function<void(int, int64_t)> on_change_;
+  mutable std::mutex mutex_;
+  std::condition_variable closed_;
+  std::unordered_map<std::string, Region> regions_;
+  // Released or not.
+  std::set<std::string> open_;
+};
+
+// One client's regions, which are released with it. For one thread at a time.
+class Lease {
+ public:
+  Lease(RegionTable& table, int max_regions) : table_(table), max_regions_(max_regions) {}
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease();
+
+  struct Registered {
+    std::string name;
+    int64_t size;
+  };
+  absl::StatusOr<Registered> Register(Device& device, size_t device_index, std::string_view handle);
+
+  // Returns when the work that uses the region has ended and the mapping is closed, so that the
+  // client may free the memory.
+  absl::Status Release(const std::string& name);
+
+ private:
+  void Forget(const std::string& name);
+  void AwaitClose(const std::string& name);
+
+  RegionTable& table_;
+  const int max_regions_;
+  std::set<std::string> names_;
+};
+
+}  // namespace quantd

@@ -1,0 +1,33 @@
+// Turns the items of a request into checked work, and finished work into results. Every size,
+// offset and option that a client sends is checked here, before anything is launched.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "quantd/v1/quantd.pb.h"
+#include "server/benchmark/runner.h"
+#include "server/limits.h"
+#include "server/regions.h"
+#include "server/work.h"
+
+namespace quantd {
+
+struct DecodeContext {
+  const Limits& limits;
+  // Null if the call did not come over a Unix socket.
+  const RegionTable* regions;
+};
+
+// `item.device` may be set beforehand, and its regions must then be on that device.
+absl::Status Decode(const v1::QuantizeItem& message, const DecodeContext& context, Item& item);
+absl::Status Decode(const v1::DequantizeItem& message, const DecodeContext& context, Item& item);
+absl::Status Decode(const v1::AmaxItem& message, const DecodeContext& context, Item& item);
+absl::StatusOr<std::vector<Cast>> Decode(const v1::BenchmarkCase& message, const Limits& limits);
+
+// For items that succeeded.
+void Encode(Item& item, v1::QuantizeResult& result);
+void Encode(Item& item, v1::DequantizeResult& result);
+void Encode(Item& item, v1::AmaxResult& result);
+void Encode(const BenchmarkResult& result, v1::BenchmarkResponse& response);
+void Encode(const absl::Status& status, v1::ItemError& error);
+
+}  // namespace quantd

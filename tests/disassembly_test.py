@@ -1,0 +1,38 @@
+"""Blackwell code cannot be run here, so this reads it: the native conversions must be there."""
+
+import os
+import re
+import subprocess
+
+import pytest
+
+from tests.support.programs import QUANTD
+
+TOOLS = os.path.abspath("../sdk/bin")
+
+
+def cuobjdump(*arguments):
+    environment = os.environ | {"PATH": f"{TOOLS}:{os.environ['PATH']}"}
+    return subprocess.check_output(["cuobjdump", *arguments, QUANTD], env=environment, text=True)
+
+
+@pytest.mark.parametrize("target", ["sm_100a", "sm_120a"])
+def test_blackwell_kernels_use_the_native_conversions(target):
+    if target not in cuobjdump("--list-elf"):
+        pytest.skip(f"this build leaves out {target}")
+    symbols = set(re.findall(r"_ZN\w*RunOne\w*DTypeE0E\w*", cuobjdump("-res-usage")))
+    for kernel, name, instructions in [
+        ("QuantizeChunks", "NvFp4", [r"F2FP\.SATFINITE\.E2M1\.F32"]),
+        ("QuantizeChunks", "MxFp4", [r"F2FP\.SATFINITE\.E2M1\.F32", r"F2FP\S*\.E8\.\S*\.RP"]),
+        ("QuantizeChunks", "MxFp6E2m3", [r"F2FP\.SATFINITE\.E2M3\.F32"]),
+        ("QuantizeChunks", "MxFp6E3m2", [r"F2FP\.SATFINITE\.E3M2\.F32"]),
+        ("QuantizeChunks", "MxFp8", [r"F2FP\.SATFINITE\.E4M3\.F32", r"F2FP\S*\.E8\.\S*\.RP"]),
+        ("QuantizeTiles", "NvFp4", [r"F2FP\.SATFINITE\.E2M1\.F32"]),
+        ("Dequantize", "NvFp4", [r"F2FP\.F16\.E2M1"]),
+        ("Dequantize", "MxFp6E2m3", [r"F2FP\.F16\.E2M3"]),
+        ("Dequantize", "MxFp6E3m2", [r"F2FP\.F16\.E3M2"]),
+    ]:
+        (symbol,) = [one for one in symbols if kernel in one and f"{len(name)}{name}" in one]
+        code = cuobjdump("--dump-sass", "--gpu-architecture", target, "--function", symbol)
+        for instruction in instructions:
+            assert re.search(instruction, code), f"{kernel}<{name}> has no {instruction}"

@@ -1,0 +1,78 @@
+"""Runs quantd and quantctl, from Bazel's runfiles or from an unpacked package."""
+
+import json
+import os
+import re
+import subprocess
+import tempfile
+import urllib.request
+from pathlib import Path
+
+ROOT = Path(os.path.abspath(__file__)).parents[2]
+
+
+def program(path):
+    packaged = ROOT / "bin" / Path(path).name
+    return str(packaged if packaged.exists() else ROOT / path)
+
+
+QUANTD = program("server/quantd")
+QUANTCTL = program("client/quantctl")
+
+
+def quantctl(*arguments, code=0, **options):
+    command = [QUANTCTL, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    assert result.returncode == code, result.stderr
+    return result
+
+
+def quantctl_json(*arguments):
+    return json.loads(quantctl(*arguments, "--json").stdout)
+
+
+def refusal(*arguments, code=2):
+    """The one line that quantctl fails with."""
+    result = quantctl(*arguments, code=code)
+    (line,) = [line for line in result.stderr.splitlines() if not line.startswith("[")]
+    assert result.stdout == ""
+    return line
+
+
+def peak_memory(pid):
+    """The most resident bytes that a process has had; zero once it has ended."""
+    found = re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) * 1024 if found else 0
+
+
+class Daemon:
+    """A daemon on a loopback port and a Unix socket."""
+
+    def __init__(self, *flags):
+        # A socket's path must be short, and a test's own folder is not.
+        self._folder = tempfile.TemporaryDirectory(dir="/tmp")
+        listen = ["--listen", "127.0.0.1:0", "--listen", f"unix:{self._folder.name}/quantd.sock"]
+        command = [QUANTD, *listen, "--metrics-listen", "127.0.0.1:0", "--quiet", *map(str, flags)]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        ready = re.match(r"ready listen=(\S+),(\S+) metrics=(\S+)", self.process.stdout.readline())
+        assert ready, "the daemon did not start"
+        self.tcp, self.unix, self.metrics_address = ready.groups()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        self.process.communicate(timeout=60)
+        self._folder.cleanup()
+
+    def scrape(self):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://{self.metrics_address}/metrics", timeout=10) as response:
+            return response.read().decode()
+
+    def metric(self, name, **labels):
+        """The sum of the series that have these labels."""
+        wanted = [f'{key}="{value}"' for key, value in labels.items()]
+        series = re.findall(rf"^{name}(\{{.*\}})? (\S+)$", self.scrape(), re.MULTILINE)
+        return sum(float(value) for has, value in series if all(one in has for one in wanted))

@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Writes a relocatable archive to FOLDER (default dist): the programs, and the SDK libraries that
+# they load. It needs only glibc 2.28 from the host. Run it through Bazel; see BUILD.bazel.
+set -euo pipefail
+
+out=${1:-dist}
+[[ $out == /* ]] || out=${QUANTD_WORKING_DIRECTORY:-$BUILD_WORKING_DIRECTORY}/$out
+patchelf=$(readlink -f ../sdk/bin/patchelf)
+sdk=${patchelf%/bin/patchelf}
+stage=$(mktemp -d)
+trap 'rm -rf "$stage"' EXIT
+root=$stage/$PACKAGE_NAME
+mkdir -p "$out" "$root/bin" "$root/lib"
+
+add() {
+  install -m 755 "$1" "$2"
+  "$sdk/bin/x86_64-conda-linux-gnu-strip" --strip-unneeded "$2"
+  # shellcheck disable=SC2016 # The loader expands $ORIGIN.
+  "$patchelf" --force-rpath --set-rpath '$ORIGIN/../lib' "$2"
+}
+
+read -ra programs <<<"$PACKAGE_PROGRAMS"
+for program in "${programs[@]}"; do
+  add "$program" "$root/bin/${program##*/}"
+done
+ldd "${programs[@]}" | awk -v sdk="$sdk/" 'index($3, sdk) == 1 { print $3 }' | sort -u |
+  while read -r library; do add "$library" "$root/lib/${library##*/}"; done
+
+read -ra files <<<"LICENSE NOTICE ${PACKAGE_FILES:-}"
+cp --dereference --parents "${files[@]}" "$root"
+chmod -R u+w "$root"
+
+archive=$out/$PACKAGE_NAME-$("$root/bin/quantd" --version | cut -d' ' -f2)-linux-x86_64.tar.gz
+tar --create --gzip --owner=0 --group=0 --file "$archive" --directory "$stage" "$PACKAGE_NAME"
+echo "$archive"
