@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from tests.support.models import weight
+from tests.support.models import same_bytes, weight
 from tests.support.programs import ROOT, quantctl, refusal
 
 GOLDEN = load_file(ROOT / "tests/data/casts.safetensors")
@@ -23,10 +23,6 @@ def cast(tmp_path, daemon):
         return {key: value.clone() for key, value in load_file(files[1]).items()}
 
     return run
-
-
-def same_bytes(found, expected):
-    return torch.equal(found.flatten().view(torch.uint8), expected.flatten().view(torch.uint8))
 
 
 @pytest.mark.parametrize("name", FORMATS)

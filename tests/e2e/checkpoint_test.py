@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.support.models import decode_nvfp4, read_files, read_model, sqnr, weight, write_model
-from tests.support.programs import QUANTCTL, Daemon, peak_memory, quantctl, quantctl_json
+from tests.support.programs import QUANTCTL, Daemon, memory, quantctl, quantctl_json
 
 LAYER = "model.layers.0"
 
@@ -173,10 +173,10 @@ def test_a_tensor_over_2_gib_streams_in_bounded_memory(tmp_path):
         client = subprocess.Popen([QUANTCTL, *command, "--server", daemon.unix])
         peak = 0
         while client.poll() is None:
-            peak = max(peak, peak_memory(client.pid))
+            peak = max(peak, memory(client.pid, "VmHWM"))
             time.sleep(0.02)
         assert client.returncode == 0
         assert 0 < peak < 1 << 30
-        assert peak_memory(daemon.process.pid) < 3 << 29
+        assert memory(daemon.process.pid, "VmHWM") < 3 << 29
     tensors = {name: tensor[-1:] for name, tensor in read_model(tmp_path / "out").items()}
     assert sqnr(last, decode_nvfp4(tensors, "a")) > 19.5

@@ -5,7 +5,6 @@ import resource
 import signal
 import socket
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support.models import read_files, read_model, weight, write_model
-from tests.support.programs import QUANTCTL, Daemon, quantctl, refusal
+from tests.support.programs import QUANTCTL, Daemon, quantctl, refusal, wait_for
 
 
 @pytest.fixture
@@ -135,14 +134,6 @@ def test_a_failed_write_leaves_nothing(source, tmp_path):
     command = ["quantize", source, tmp_path / "out", "--format=nvfp4"]
     assert "File too large" in quantctl(*command, code=1, preexec_fn=limit).stderr
     assert list(tmp_path.iterdir()) == [source]
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-    return value
 
 
 def start_long_job(tmp_path, *flags):

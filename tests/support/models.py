@@ -56,3 +56,12 @@ def decode_nvfp4(tensors, module):
 def sqnr(original, restored):
     original, restored = original.double(), restored.double()
     return float(10 * torch.log10(original.square().sum() / (original - restored).square().sum()))
+
+
+def same_bytes(found, expected):
+    def as_bytes(tensor):
+        return tensor.cpu().contiguous().flatten().view(torch.uint8)
+
+    return found.nbytes == expected.nbytes and (
+        found.nbytes == 0 or torch.equal(as_bytes(found), as_bytes(expected))
+    )

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import tempfile
+import time
 import urllib.request
 from pathlib import Path
 
@@ -16,6 +17,7 @@ def program(path):
     return str(packaged if packaged.exists() else ROOT / path)
 
 
+_NOT_ERRORS = ("[", "quantctl: warning:")
 QUANTD = program("server/quantd")
 QUANTCTL = program("client/quantctl")
 
@@ -34,15 +36,23 @@ def quantctl_json(*arguments):
 def refusal(*arguments, code=2):
     """The one line that quantctl fails with."""
     result = quantctl(*arguments, code=code)
-    (line,) = [line for line in result.stderr.splitlines() if not line.startswith("[")]
+    (line,) = [line for line in result.stderr.splitlines() if not line.startswith(_NOT_ERRORS)]
     assert result.stdout == ""
     return line
 
 
-def peak_memory(pid):
-    """The most resident bytes that a process has had; zero once it has ended."""
-    found = re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+def memory(pid, field):
+    """A process's resident bytes, now (VmRSS) or at most (VmHWM). Zero once it has ended."""
+    found = re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
     return int(found[1]) * 1024 if found else 0
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+    return value
 
 
 class Daemon:

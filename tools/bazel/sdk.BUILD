@@ -169,5 +169,8 @@ cc_library(
         "-ldl",
         "-lrt",
     ],
-    visibility = ["@quantd//kernels/cuda:__pkg__"],
+    visibility = [
+        "@quantd//kernels/cuda:__pkg__",
+        "@quantd//tests/performance:__pkg__",
+    ],
 )

@@ -1,0 +1,122 @@
+"""Runs jobs whose bytes travel in messages: cut into slabs, with several in flight."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from quantd import _arrays
+from quantd._job import Job
+from quantd._layout import Layout, Window
+from quantd._wire import Channels, Message, check, pb
+
+_SLAB_BYTES = 2 << 20
+_CALLS_IN_FLIGHT = 8
+
+Slab = tuple[Job, Window]
+
+
+class CopiedTransport:
+    def __init__(self, channels: Channels, limits: Message, timeout: float | None) -> None:
+        self._channels = channels
+        self._timeout = timeout
+        self._slab_bytes = min(_SLAB_BYTES, limits.message_bytes // 4, limits.queued_bytes // 8)
+        self._max_items = min(limits.items_per_request, limits.queued_bytes >> 14)
+        self._pool = ThreadPoolExecutor(_CALLS_IN_FLIGHT, "quantd")
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+    def run(self, jobs: list[Job]) -> None:
+        """The jobs are all of one kind."""
+        likes = [next(iter(job.inputs.values())) for job in jobs]
+        for job in jobs:
+            job.inputs = {part: _arrays.to_host(matrix) for part, matrix in job.inputs.items()}
+            job.outputs = {p: np.empty(e, np.uint8) for p, e in job.output_extents().items()}
+        pieces = [piece for job in jobs for piece in self._pieces(job)]
+        slabs = [(piece, window) for piece in pieces for window in self._cut(piece)]
+        self._supply_amaxes(slabs)
+        self._send(jobs[0].rpc, slabs, self._take)
+        nonfinite = {piece.index for piece in pieces if piece.nonfinite}
+        for job, like in zip(jobs, likes, strict=True):
+            job.nonfinite = job.index in nonfinite
+            job.outputs = {p: _arrays.from_host(like, matrix) for p, matrix in job.outputs.items()}
+
+    def _cut(self, job: Job) -> Iterator[Window]:
+        elements = self._slab_bytes // job.item_bytes
+        if job.only_row is None:
+            return job.layout.windows(job.rows, job.columns, elements)
+        return (replace(w, row=job.only_row) for w in job.layout.windows(1, job.columns, elements))
+
+    def _pieces(self, job: Job) -> list[Job]:
+        """A row of fp8-row that is longer than a slab is cast as fp8-tensor, which can be cut."""
+        whole_rows = job.quantizes and job.layout.format.name == "fp8-row"
+        if not whole_rows or job.columns * job.item_bytes <= self._slab_bytes:
+            return [job]
+        layout = Layout(pb.FormatDescription(element_bits=8, scale_type="f32"), swizzled=False)
+        return [
+            replace(
+                job,
+                layout=layout,
+                options=job.options | {"format": "fp8-tensor"},
+                outputs=job.outputs | {"scale": job.outputs["scale"][row : row + 1]},
+                only_row=row,
+            )
+            for row in range(job.rows)
+        ]
+
+    def _supply_amaxes(self, slabs: list[Slab]) -> None:
+        """A tensor that is cut needs its amax first, unless the caller gave it."""
+
+        def needs_amax(job: Job, window: Window) -> bool:
+            given = "amax" in job.options or "global_scale" in job.options
+            cut = (window.rows, window.columns) != (job.rows, job.columns)
+            return job.quantizes and job.layout.uses_tensor_amax and cut and not given
+
+        waiting = [slab for slab in slabs if needs_amax(*slab)]
+        found: dict[int, list[float]] = {id(job): [] for job, _ in waiting}
+        self._send("Amax", waiting, lambda job, _, result: found[id(job)].append(result.amax))
+        for job in {id(job): job for job, _ in waiting}.values():
+            job.options["amax"] = float(np.max(found[id(job)]))
+
+    def _pack(self, slabs: list[Slab]) -> list[list[Slab]]:
+        calls: list[list[Slab]] = []
+        used = 0
+        for job, window in slabs:
+            size = window.rows * window.columns * job.item_bytes
+            if not calls or used + size > self._slab_bytes or len(calls[-1]) == self._max_items:
+                calls.append([])
+                used = 0
+            calls[-1].append((job, window))
+            used += size
+        return calls
+
+    def _send(
+        self, rpc: str, slabs: list[Slab], take: Callable[[Job, Window, Message], None]
+    ) -> None:
+        calls = self._pack(slabs)
+
+        def send(call: list[Slab]) -> None:
+            request = getattr(pb, f"{rpc}Request")()
+            for job, window in call:
+                job.add_item(request, window, partial(self._fill, job, window))
+            response = self._channels.call(rpc, request, self._timeout, spread=len(calls) > 1)
+            for (job, window), result in zip(call, response.results, strict=True):
+                check(result, job.index)
+                take(job, window, result)
+
+        list(self._pool.map(send, calls) if len(calls) > 1 else map(send, calls))
+
+    @staticmethod
+    def _fill(job: Job, window: Window, part: str, buffer: Message) -> None:
+        if part in job.inputs:
+            buffer.content = job.inputs[part][job.place(part, window)].tobytes()
+
+    @staticmethod
+    def _take(job: Job, window: Window, result: Message) -> None:
+        job.note(result)
+        for part, matrix in job.outputs.items():
+            target = matrix[job.place(part, window)]
+            target[...] = np.frombuffer(getattr(result, part), np.uint8).reshape(target.shape)

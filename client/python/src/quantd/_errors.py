@@ -1,0 +1,32 @@
+"""What the client raises."""
+
+import grpc
+
+
+class Error(Exception):
+    """A failed call. `item` is the index of the tensor at fault, if one is."""
+
+    def __init__(self, message: str, item: int | None = None) -> None:
+        super().__init__(message if item is None else f"item {item}: {message}")
+        self.item = item
+
+
+class InvalidArgumentError(Error, ValueError):
+    """The request is wrong, and sending it again cannot help."""
+
+
+class UnavailableError(Error, ConnectionError):
+    """The daemon cannot be reached, is stopping, or has stayed too busy."""
+
+
+class CopyWarning(UserWarning):
+    """CUDA tensors are being copied, because CUDA IPC cannot work here."""
+
+
+def error_for(code: int, message: str, item: int | None = None) -> Error:
+    """The exception for a gRPC status code."""
+    if code == grpc.StatusCode.INVALID_ARGUMENT.value[0]:
+        return InvalidArgumentError(message, item)
+    if code in (grpc.StatusCode.UNAVAILABLE.value[0], grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]):
+        return UnavailableError(message, item)
+    return Error(message, item)

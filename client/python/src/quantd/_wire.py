@@ -1,0 +1,87 @@
+"""The messages of the wire contract, and connections that carry them."""
+
+import itertools
+import random
+import time
+from importlib import resources
+from types import SimpleNamespace
+from typing import Any
+
+import grpc
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+from quantd._errors import Error, error_for
+
+Message = Any
+
+
+def _load_contract() -> SimpleNamespace:
+    # Classes made from a descriptor work with any protobuf runtime. Generated code would not.
+    encoded = resources.files("quantd").joinpath("contract.binpb").read_bytes()
+    (file,) = descriptor_pb2.FileDescriptorSet.FromString(encoded).file
+    types = descriptor_pool.DescriptorPool().AddSerializedFile(file.SerializeToString())
+    classes = {
+        n: message_factory.GetMessageClass(t) for n, t in types.message_types_by_name.items()
+    }
+    return SimpleNamespace(**classes)
+
+
+pb = _load_contract()
+
+_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    # Otherwise channels to one address share one connection.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_retries", 0),
+    # A call to a daemon that has vanished fails in about half a minute.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_BUSY_SECONDS = 120
+
+
+class Channels:
+    """Connections to one daemon. Each opens when it is first used. Thread-safe."""
+
+    def __init__(self, address: str, count: int) -> None:
+        self.address = address
+        self._channels = [grpc.insecure_channel(address, _OPTIONS) for _ in range(count)]
+        self._methods: dict[tuple[str, int], Any] = {}
+        self._turns = itertools.count()
+
+    def close(self) -> None:
+        for channel in self._channels:
+            channel.close()
+
+    def method(self, name: str, kind: str = "unary_unary", slot: int = 0) -> Any:
+        if (name, slot) not in self._methods:
+            self._methods[name, slot] = getattr(self._channels[slot], kind)(
+                f"/quantd.v1.QuantService/{name}",
+                request_serializer=getattr(pb, f"{name}Request").SerializeToString,
+                response_deserializer=getattr(pb, f"{name}Response").FromString,
+            )
+        return self._methods[name, slot]
+
+    def call(self, name: str, request: Message, timeout: float | None, spread: bool) -> Message:
+        """Backs off and tries again while the daemon is busy. `spread` takes channels in turn."""
+        method = self.method(name, slot=next(self._turns) % len(self._channels) if spread else 0)
+        give_up = time.monotonic() + (_BUSY_SECONDS if timeout is None else timeout)
+        pause = 0.002
+        while True:
+            try:
+                return method(request, timeout=timeout)
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED or time.monotonic() > give_up:
+                    raise self.explain(error) from None
+            time.sleep(pause * random.uniform(0.5, 1.5))
+            pause = min(2 * pause, 0.5)
+
+    def explain(self, error: Any) -> Error:
+        return error_for(error.code().value[0], f"{self.address}: {error.details()}")
+
+
+def check(result: Message, item: int | None = None) -> None:
+    """Raises the error of one item's result, if it has one."""
+    if result.HasField("error"):
+        raise error_for(result.error.code, result.error.message, item)

@@ -1,0 +1,72 @@
+// A device for tests. It computes on the CPU but presents itself as a GPU, so that work takes the
+// staged path, and it can be held still, made to fail, and given memory to import.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "kernels/device.h"
+
+namespace quantd {
+
+class TestDevice final : public Device {
+ public:
+  explicit TestDevice(std::string id = "GPU-test");
+
+  // Launches of at least `bytes` wait until Resume.
+  void Hold(int64_t bytes = 0);
+  void Resume();
+  int held() const { return held_; }
+
+  // The number of tasks in each launch so far.
+  std::vector<size_t> launches();
+
+  // Every launch from now on fails so.
+  void FailLaunches(absl::Status status);
+  // The next two must be set before the device is used.
+  int64_t largest_allocation = INT64_MAX;
+  // Spoils a byte of each quantize, unless conversions are in software.
+  bool faulty_conversions = false;
+
+  // Zeroed memory that Import finds under `handle`.
+  uint8_t* Export(const std::string& handle, int64_t bytes);
+  int open_imports() const { return open_imports_; }
+
+  const DeviceInfo& info() const override { return info_; }
+  DeviceState State() override { return cpu_->State(); }
+  absl::StatusOr<Memory> Allocate(int64_t bytes) override;
+  absl::StatusOr<Memory> AllocateStaging(int64_t bytes) override { return cpu_->Allocate(bytes); }
+  absl::StatusOr<Memory> Import(std::string_view handle) override;
+  absl::StatusOr<std::unique_ptr<Stream>> NewStream() override;
+  void UseSoftwareConversions() override { faulty_conversions = false; }
+
+ private:
+  class TestStream;
+  absl::Status Admit(const Launch& launch);
+
+  std::unique_ptr<Device> cpu_;
+  DeviceInfo info_;
+  std::mutex mutex_;
+  std::condition_variable resumed_;
+  int64_t hold_from_ = INT64_MAX;
+  absl::Status failure_;
+  std::vector<size_t> launches_;
+  std::map<std::string, std::vector<uint8_t>, std::less<>> exports_;
+  std::atomic<int> held_ = 0, open_imports_ = 0;
+};
+
+// Whether `condition` comes true within half a minute.
+inline bool Eventually(const std::function<bool()>& condition) {
+  for (int i = 0; i < 30000 && !condition(); ++i)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  return condition();
+}
+
+}  // namespace quantd
