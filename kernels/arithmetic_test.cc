@@ -25,9 +25,9 @@ TEST(FloatScaleTest, GivesTheCodeOfATrueDivision) {
       const uint32_t near_tie = BitsOf(static_cast<float>(odd) * 0x1p-10F * scale);
       for (const uint32_t bits : {near_tie - 1, near_tie, near_tie + 1}) {
         const float x = FloatFrom(bits);
-        if (fast.Apply(x) != x / scale)
-          ASSERT_EQ(Encode<E4M3>(fast.Apply(x)), Encode<E4M3>(x / scale))
-              << std::hexfloat << x << " / " << scale;
+        if (fast.Apply(x) == x / scale) continue;
+        ASSERT_EQ(Encode<E4M3>(fast.Apply(x)), Encode<E4M3>(x / scale))
+            << std::hexfloat << x << " / " << scale;
       }
     }
   }

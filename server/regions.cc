@@ -22,13 +22,13 @@ absl::StatusOr<Region> RegionTable::Find(const std::string& name) const {
   return found->second;
 }
 
-Lease::~Lease() {
+RegionLease::~RegionLease() {
   for (const std::string& name : names_) Forget(name);
   for (const std::string& name : names_) AwaitClose(name);
 }
 
-absl::StatusOr<Lease::Registered> Lease::Register(Device& device, size_t device_index,
-                                                  std::string_view handle) {
+absl::StatusOr<RegionLease::Registered> RegionLease::Register(Device& device, size_t device_index,
+                                                              std::string_view handle) {
   if (std::ssize(names_) >= max_regions_) {
     return absl::ResourceExhaustedError(
         absl::StrCat("a lease may hold ", max_regions_, " regions (--max-regions)"));
@@ -55,21 +55,21 @@ absl::StatusOr<Lease::Registered> Lease::Register(Device& device, size_t device_
   return Registered{name, size};
 }
 
-absl::Status Lease::Release(const std::string& name) {
+absl::Status RegionLease::Release(const std::string& name) {
   if (names_.erase(name) == 0) return UnknownRegion();
   Forget(name);
   AwaitClose(name);
   return absl::OkStatus();
 }
 
-void Lease::Forget(const std::string& name) {
+void RegionLease::Forget(const std::string& name) {
   std::unique_lock lock(table_.mutex_);
   // Closing the mapping takes the lock too, so the entry must outlive it.
   const auto entry = table_.regions_.extract(name);
   lock.unlock();
 }
 
-void Lease::AwaitClose(const std::string& name) {
+void RegionLease::AwaitClose(const std::string& name) {
   std::unique_lock lock(table_.mutex_);
   table_.closed_.wait(lock, [&] { return !table_.open_.contains(name); });
 }

@@ -32,7 +32,7 @@ class RegionTable {
   absl::StatusOr<Region> Find(const std::string& name) const;
 
  private:
-  friend class Lease;
+  friend class RegionLease;
 
   const std::function<void(int, int64_t)> on_change_;
   mutable std::mutex mutex_;
@@ -43,12 +43,12 @@ class RegionTable {
 };
 
 // One client's regions, which are released with it. For one thread at a time.
-class Lease {
+class RegionLease {
  public:
-  Lease(RegionTable& table, int max_regions) : table_(table), max_regions_(max_regions) {}
-  Lease(const Lease&) = delete;
-  Lease& operator=(const Lease&) = delete;
-  ~Lease();
+  RegionLease(RegionTable& table, int max_regions) : table_(table), max_regions_(max_regions) {}
+  RegionLease(const RegionLease&) = delete;
+  RegionLease& operator=(const RegionLease&) = delete;
+  ~RegionLease();
 
   struct Registered {
     std::string name;

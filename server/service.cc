@@ -202,7 +202,7 @@ absl::Status Service::ServeLease(
     return absl::ResourceExhaustedError(absl::StrCat(
         "the daemon serves ", engine_.limits().max_leases, " leases at once (--max-leases)"));
   }
-  quantd::Lease lease(engine_.regions(), engine_.limits().max_regions);
+  RegionLease lease(engine_.regions(), engine_.limits().max_regions);
   const auto act = [&](const v1::LeaseRequest& request,
                        v1::LeaseResponse& response) -> absl::Status {
     if (request.has_release_region()) return lease.Release(request.release_region());

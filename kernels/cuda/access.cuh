@@ -76,18 +76,19 @@ __device__ __forceinline__ void StoreAligned(uint8_t* to, Vector vector) {
   }
 }
 
-// The first `bytes` of `kBytes`, and zeros after them.
-template <int kBytes>
+// The first `bytes` of `kBytes`, and zeros after them. Without kGeneral that is all of them, at an
+// aligned address.
+template <int kBytes, bool kGeneral>
 __device__ __forceinline__ Vector Load(const uint8_t* from, int bytes = kBytes) {
-  if (bytes == kBytes && IsAligned<kBytes>(from)) return LoadAligned<kBytes>(from);
-  return bytes > 0 ? LoadSlowly(from, bytes) : Vector{};
+  if (!kGeneral || (bytes == kBytes && IsAligned<kBytes>(from))) return LoadAligned<kBytes>(from);
+  return LoadSlowly(from, bytes);
 }
 
-template <int kBytes>
+template <int kBytes, bool kGeneral>
 __device__ __forceinline__ void Store(uint8_t* to, Vector vector, int bytes = kBytes) {
-  if (bytes == kBytes && IsAligned<kBytes>(to)) {
+  if (!kGeneral || (bytes == kBytes && IsAligned<kBytes>(to))) {
     StoreAligned<kBytes>(to, vector);
-  } else if (bytes > 0) {
+  } else {
     StoreSlowly(to, vector, bytes);
   }
 }

@@ -16,24 +16,20 @@ struct Chunk {
   static constexpr int kVectors = kBytes / 16;
   uint32_t word[kBytes / 4];
 
-  // The first `count` values at `from`, and zeros after them.
-  static __device__ __forceinline__ Chunk Load(const uint8_t* from, int count) {
+  // What lies outside the matrix is zero.
+  template <bool kGeneral>
+  static __device__ __forceinline__ Chunk Load(const Plane& plane, Position<kGeneral> at) {
+    const uint8_t* from = plane.At(at.row, int64_t{at.chunk} * kBytes);
     Chunk chunk{};
-    if (count == kChunk && IsAligned<16>(from)) {
+    if (at.count == kChunk && (!kGeneral || IsAligned<16>(from))) {
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) chunk.Set(v, LoadAligned<16>(from + 16 * v));
-    } else if (count > 0) {
+    } else if (kGeneral && at.count > 0) {
 #pragma unroll
       for (int v = 0; v < kVectors; ++v)
-        chunk.Set(v, LoadSlowly(from + 16 * v, count * kElementBytes - 16 * v));
+        chunk.Set(v, LoadSlowly(from + 16 * v, at.count * kElementBytes - 16 * v));
     }
     return chunk;
-  }
-
-  // Chunk number `index` of a row of the task's values.
-  static __device__ __forceinline__ Chunk Load(const Task& task, const Grid& grid, uint32_t row,
-                                               uint32_t index) {
-    return Load(task.values.At(row, int64_t{index} * kBytes), ElementsIn<kChunk>(grid, row, index));
   }
 
   __device__ __forceinline__ void Set(int v, Vector vector) {

@@ -20,7 +20,6 @@ __device__ __forceinline__ uint32_t NarrowPair(float low, float high) {
   return pair;
 }
 
-// `across` holds the units of a row.
 template <class F, DType kType>
 struct Dequantize : BodyDefaults {
   using Element = typename F::Element;
@@ -31,49 +30,59 @@ struct Dequantize : BodyDefaults {
   static constexpr int kHeld = 2;
   static constexpr int kMinBlocks = 8;
 
-  static Grid Plan(const Task& task) {
-    Grid grid = GridOfUnits(task, kChunk);
-    const int64_t across = CeilDiv<int64_t>(task.columns, kChunk);
-    grid.across = Divisor::Of(across);
-    grid.blocks = CeilDiv<int64_t>(task.rows * across * kUnitsPerChunk, kThreads * kHeld);
-    return grid;
-  }
+  static constexpr int kChunkStep = kThreads / kUnitsPerChunk;
+
+  static Grid Plan(const Task& task) { return GridOfChunks(task, 1, kChunkStep * kHeld); }
 
   struct Unit {
-    uint32_t row, chunk;
+    uint8_t* to;
     int count;
     Vector codes;
     uint32_t scale;
   };
 
+  template <bool kGeneral>
+  static __device__ __forceinline__ uint32_t FetchScale(const Task& task, const Grid& grid,
+                                                        uint32_t index) {
+    const auto load = [&](auto at, bool swizzled) {
+      const uint32_t row = F::kRegionRows == kWhole ? 0 : at.row / Max(F::kRegionRows, 1);
+      const uint32_t column =
+          F::kRegionColumns == kWhole ? 0 : at.chunk / Max(F::kRegionColumns / kChunk, 1);
+      return Load<sizeof(Stored), kGeneral>(ScaleAddress<F>(task.rowwise, swizzled, row, column)).x;
+    };
+    // Plain scales of regions along a row need no row number either.
+    constexpr bool kNeedsRow = F::kRegionRows > 1 || F::kRegionColumns == kWhole;
+    if (sizeof(Stored) == 1 && task.swizzled) return load(Position<true>::Nth(grid, index), true);
+    return load(Position < kGeneral || kNeedsRow > ::Nth(grid, index), false);
+  }
+
+  template <bool kGeneral>
   static __device__ __forceinline__ Unit Fetch(const Task& task, const Grid& grid, uint32_t index,
                                                int part) {
-    Unit unit{.row = grid.across.Divide(index)};
-    unit.chunk = index - unit.row * grid.across.value;
-    if constexpr (F::kRagged) {
-      unit.count = Min(ElementsIn<kChunk>(grid, unit.row, unit.chunk) - part * kUnit, kUnit);
-    } else {
-      unit.count = unit.row < grid.rows ? kUnit : 0;
-    }
+    const auto at = Position<kGeneral>::Nth(grid, index);
+    Unit unit{task.values.At(at.row, (int64_t{at.chunk} * kUnitsPerChunk + part) * 16),
+              kGeneral && F::kRagged ? Min(at.count - part * kUnit, kUnit) : Min(at.count, kUnit)};
     if (unit.count <= 0) return unit;
     const uint8_t* codes =
-        task.rowwise.data.At(unit.row, ChunkOffset<F>(unit.chunk) + part * kCodeBytes);
+        task.rowwise.data.At(at.row, ChunkOffset<F>(at.chunk) + part * kCodeBytes);
     if constexpr (F::kFbgemm) {
-#pragma unroll
-      for (int i = 0; i < kCodeBytes; ++i) unit.codes.x |= __ldg(codes + i) << (8 * i);
+      // These are unaligned. Each byte keeps a register, so that no load waits for another.
+      unit.codes = {__ldg(codes), __ldg(codes + 1)};
+      if (kCodeBytes == 4) unit.codes.z = __ldg(codes + 2), unit.codes.w = __ldg(codes + 3);
     } else {
-      unit.codes = Load<kCodeBytes>(codes, unit.count * Element::kStoredBits / 8);
+      unit.codes = Load<kCodeBytes, kGeneral>(codes, unit.count * Element::kStoredBits / 8);
     }
-    const uint32_t row = F::kRegionRows == kWhole ? 0 : unit.row / Max(F::kRegionRows, 1);
-    const uint32_t column =
-        F::kRegionColumns == kWhole ? 0 : unit.chunk / Max(F::kRegionColumns / kChunk, 1);
-    unit.scale = Load<sizeof(Stored)>(ScaleAddress<F>(task.rowwise, task.swizzled, row, column)).x;
+    unit.scale = FetchScale<kGeneral>(task, grid, index);
     return unit;
   }
 
-  static __device__ __forceinline__ Vector Restore(const Unit& unit, const ScaleContext& context) {
+  static __device__ __forceinline__ Vector Restore(Unit unit, const ScaleContext& context) {
     float scale = FloatFrom(unit.scale);
     if constexpr (sizeof(Stored) == 1) scale = F::Scale::Value(unit.scale, context);
+    if (kHasGlobalScale<F> && !context.software && !context.global_divides)
+      scale = DecodeFour<E4M3>(unit.scale).x * context.global;
+    if (F::kFbgemm)
+      unit.codes.x += (unit.codes.y << 8) + (unit.codes.z << 16) + (unit.codes.w << 24);
     const auto four = [&](uint32_t codes) {
       const float4 x =
           context.software ? DecodeFourInSoftware<Element>(codes) : DecodeFour<Element>(codes);
@@ -91,21 +100,21 @@ struct Dequantize : BodyDefaults {
     }
   }
 
-  template <bool kEveryOption>
+  template <bool kGeneral>
   static __device__ __forceinline__ void Run(const Task& task, const Grid& grid, uint32_t block) {
-    constexpr int kChunkStep = kThreads / kUnitsPerChunk;
     const uint32_t first = block * (kChunkStep * kHeld) + threadIdx.x / kUnitsPerChunk;
     const int part = threadIdx.x % kUnitsPerChunk;
-    ScaleContext context = kEveryOption ? ContextOf<F>(task) : task.context;
-    if (!kEveryOption) context.software = context.global_divides = false;
+    ScaleContext context = kGeneral ? ContextOf<F>(task) : task.context;
+    if (!kGeneral) context.software = context.global_divides = false;
 
     Unit units[kHeld];
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) units[i] = Fetch(task, grid, first + i * kChunkStep, part);
+    for (int i = 0; i < kHeld; ++i)
+      units[i] = Fetch<kGeneral>(task, grid, first + i * kChunkStep, part);
 #pragma unroll
     for (const Unit& unit : units) {
-      uint8_t* to = task.values.At(unit.row, (int64_t{unit.chunk} * kUnitsPerChunk + part) * 16);
-      Store<16>(to, Restore(unit, context), unit.count * SizeOf(kType));
+      if (unit.count > 0)
+        Store<16, kGeneral>(unit.to, Restore(unit, context), unit.count * SizeOf(kType));
     }
   }
 };

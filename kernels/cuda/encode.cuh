@@ -25,18 +25,19 @@ static __device__ __noinline__ TwoLevelScale CallSearch(TwoLevelScale scale, Chu
   return scale.Search(values, {.global_reciprocal = global_reciprocal});
 }
 
-// Writes one of a task's two outputs. `row` and `chunk` are positions in that output.
-template <class F, bool kEveryOption, bool kTransposed = false>
+// Writes one of a task's two outputs. Positions are those of that output.
+template <class F, bool kGeneral, bool kTransposed = false>
 class Encoder {
  public:
   using Element = typename F::Element;
   using Scale = typename F::Scale;
   using Codes = ChunkCodes<Element>;
+  using At = Position<kGeneral>;
   static constexpr int kCodeBytes = sizeof(Codes);
 
   __device__ __forceinline__ explicit Encoder(const Task& task)
       : task_(task), context_(ContextOf<F>(task)) {
-    if (!kEveryOption) context_.software = false;
+    if (!kGeneral) context_.software = false;
   }
 
   __device__ __forceinline__ const ScaleContext& context() const { return context_; }
@@ -51,7 +52,7 @@ class Encoder {
   template <DType kType>
   __device__ __forceinline__ Scale ScaleAcrossLanes(const Chunk<kType>& values) const {
     const Scale scale = ScaleFor(LaneMax<F::kRegionColumns / kChunk>(values.Amax()));
-    if constexpr (kEveryOption && kHasGlobalScale<F>) {
+    if constexpr (kGeneral && kHasGlobalScale<F>) {
       if (context_.rule == Rule::kSearch) {
         return CallSearch(scale, Map(values, [](float x) { return x; }),
                           context_.global_reciprocal);
@@ -62,11 +63,11 @@ class Encoder {
 
   template <DType kType>
   __device__ __forceinline__ Codes Encode(const Chunk<kType>& values, const Scale& scale,
-                                          uint32_t row, uint32_t chunk) const {
+                                          At at) const {
     if (!scale.finite) return {};
-    if (kEveryOption && task_.stochastic) {
+    if (kGeneral && task_.stochastic) {
       return CallPackStochastic<Element>(Map(values, [&](float x) { return scale.Apply(x); }),
-                                         task_.seed, Indices(row, chunk));
+                                         task_.seed, Indices(at.row, at.chunk));
     }
     const ChunkValues scaled = Map(values, [&](float x) {
       return F::kFbgemm ? BreakTieAway(scale.Apply(x)) : scale.Apply(x);
@@ -74,13 +75,14 @@ class Encoder {
     return context_.software ? CallPackInSoftware<Element>(scaled) : Pack<Element>(scaled);
   }
 
-  __device__ __forceinline__ void StoreCodes(const Codes& codes, uint32_t row, uint32_t chunk,
-                                             int count) const {
+  __device__ __forceinline__ void StoreCodes(const Codes& codes, At at) const {
     Vector vector{codes.word[0], codes.word[1]};
     if constexpr (kCodeBytes == 16)
       vector = {codes.word[0], codes.word[1], codes.word[2], codes.word[3]};
-    Store<kCodeBytes>(planes().data.At(row, ChunkOffset<F>(chunk)), vector,
-                      count * Element::kStoredBits / 8);
+    // The scale between groups leaves mx4's codes unaligned, and it stores its padding too.
+    const int count = F::kRagged && !F::kFbgemm ? at.count : kChunk;
+    Store<kCodeBytes, kGeneral || F::kFbgemm>(planes().data.At(at.row, ChunkOffset<F>(at.chunk)),
+                                              vector, count * Element::kStoredBits / 8);
   }
 
   // `row` and `column` count regions.
@@ -88,21 +90,33 @@ class Encoder {
                                              uint32_t column) const {
     uint8_t* to = ScaleAddress<F>(planes(), task_.swizzled, row, column);
     if constexpr (sizeof(stored) == 4) {
-      Store<4>(to, {BitsOf(stored)});
+      Store<4, kGeneral>(to, {BitsOf(stored)});
     } else {
       *to = stored;
     }
   }
 
   // All the steps, for a region that lies along a row. The whole warp must call this.
-  template <DType kType>
-  __device__ __forceinline__ void Write(const Chunk<kType>& values, uint32_t row, uint32_t chunk,
-                                        int count) const {
+  // `scale_at` gives the chunk's true row and column, which `at` may not.
+  template <DType kType, class Function>
+  __device__ __forceinline__ void Write(const Chunk<kType>& values, At at,
+                                        Function scale_at) const {
     constexpr int kLanes = F::kRegionColumns / kChunk;
     const Scale scale = ScaleAcrossLanes(values);
-    if (count == 0) return;
-    if (chunk % kLanes == 0) StoreScale(scale.stored, row, chunk / kLanes);
-    StoreCodes(Encode(values, scale, row, chunk), row, chunk, F::kRagged ? count : kChunk);
+    if (at.count == 0) return;
+    StoreCodes(Encode(values, scale, at), at);
+    if (at.chunk % kLanes != 0) return;
+    if (sizeof(scale.stored) == 1 && task_.swizzled) {
+      const auto place = scale_at();
+      StoreScale(scale.stored, place.row, place.chunk / kLanes);
+    } else {
+      StoreScale(scale.stored, at.row, at.chunk / kLanes);
+    }
+  }
+
+  template <DType kType>
+  __device__ __forceinline__ void Write(const Chunk<kType>& values, At at) const {
+    Write(values, at, [at] { return at; });
   }
 
  private:

@@ -1,7 +1,8 @@
 // Turns the body of a kernel into its two entry points.
 //
 // A body has kThreads, a host function Plan that lays a task over blocks, and a device function
-// Run<kEveryOption>(task, grid, block). It may set kSharedBytes and kMinBlocks.
+// Run<kGeneral>(task, grid, block). Without kGeneral the task is plain. A body may set
+// kSharedBytes and kMinBlocks.
 #pragma once
 
 #include "kernels/cuda/launch.h"
@@ -51,7 +52,11 @@ __global__ void __launch_bounds__(Body::kThreads,
   const int index = FindTask(batch);
   const PlannedTask& __restrict__ planned = batch.tasks[index];
   const uint32_t first = index == 0 ? 0 : __ldg(batch.ends + index - 1);
-  Body::template Run<true>(planned.task, planned.grid, blockIdx.x - first);
+  if (planned.plain) {
+    Body::template Run<false>(planned.task, planned.grid, blockIdx.x - first);
+  } else {
+    Body::template Run<true>(planned.task, planned.grid, blockIdx.x - first);
+  }
 }
 
 template <class Body>
@@ -68,19 +73,41 @@ KernelEntry EntryFor(DType dtype) {
   return EntryOf<Body<F, DType::kF32>>();
 }
 
-// A grid whose rows are cut into units of `unit` elements.
-inline Grid GridOfUnits(const Task& task, int unit) {
+inline Grid GridOfRows(const Task& task) {
   return {.rows = static_cast<uint32_t>(task.rows),
-          .whole_units = static_cast<uint32_t>(task.columns / unit),
-          .tail = static_cast<uint32_t>(task.columns % unit)};
+          .whole_chunks = static_cast<uint32_t>(task.columns / kChunk),
+          .tail = static_cast<uint32_t>(task.columns % kChunk)};
 }
 
-// How many of the `kUnit` elements of a unit lie inside the matrix.
-template <int kUnit>
-__device__ __forceinline__ int ElementsIn(const Grid& grid, uint32_t row, uint32_t unit) {
-  if (row >= grid.rows || unit > grid.whole_units) return 0;
-  return unit < grid.whole_units ? kUnit : grid.tail;
+// For kernels that take chunks in row-major order. `across` holds the chunks of a row, padded to
+// whole regions.
+inline Grid GridOfChunks(const Task& task, int lanes_per_region, int chunks_per_block) {
+  Grid grid = GridOfRows(task);
+  const int64_t across = RoundUp<int64_t>(CeilDiv<int64_t>(task.columns, kChunk), lanes_per_region);
+  grid.across = Divisor::Of(across);
+  grid.chunks = task.rows * across;
+  grid.blocks = grid.work_blocks = CeilDiv<int64_t>(grid.chunks, chunks_per_block);
+  return grid;
 }
+
+// A chunk, and how many of its elements lie inside the matrix.
+template <bool kGeneral>
+struct Position {
+  uint32_t row, chunk;
+  int count;
+
+  static __device__ __forceinline__ Position At(const Grid& grid, uint32_t row, uint32_t chunk) {
+    const int ragged = kGeneral && chunk == grid.whole_chunks ? grid.tail : 0;
+    return {row, chunk, row >= grid.rows ? 0 : (chunk < grid.whole_chunks ? kChunk : ragged)};
+  }
+
+  // In a GridOfChunks. A plain task has no gaps, so it is addressed as one long row.
+  static __device__ __forceinline__ Position Nth(const Grid& grid, uint32_t index) {
+    if (!kGeneral) return {0, index, index < grid.chunks ? kChunk : 0};
+    const uint32_t row = grid.across.Divide(index);
+    return At(grid, row, index - row * grid.across.value);
+  }
+};
 
 // The largest `value` among each run of `kLanes` lanes. The whole warp must call this.
 template <int kLanes>

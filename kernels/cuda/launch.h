@@ -31,9 +31,10 @@ struct Grid {
   uint32_t blocks = 0;
   Divisor across;
   uint32_t rows = 0;
-  // A row has `whole_units` full units of a thread's work, then `tail` elements.
-  uint32_t whole_units = 0;
+  // A row has `whole_chunks` chunks, then `tail` elements.
+  uint32_t whole_chunks = 0;
   uint32_t tail = 0;
+  uint32_t chunks = 0;
   // The blocks before those that only write the padding of swizzled scales.
   uint32_t work_blocks = 0;
   uint32_t lanes_log2 = 0;
@@ -42,6 +43,9 @@ struct Grid {
 struct PlannedTask {
   Task task;
   Grid grid;
+  // It has whole chunks, in aligned buffers with no gaps, and no rare option. Each kernel has a
+  // lean form for such tasks, which checks no address and often needs no row number.
+  bool plain;
 };
 
 // Two rounds of a warp's 32 lanes find a block's task among this many.
@@ -54,8 +58,7 @@ struct Batch {
   int count;
 };
 
-// A kernel has two entry points. `one` takes a PlannedTask by value and has no rare options, which
-// keeps it lean. `many` takes a Batch, and does everything.
+// A kernel has two entry points. `one` takes a plain task by value, and `many` takes any Batch.
 struct KernelEntry {
   const void* one = nullptr;
   const void* many = nullptr;
@@ -63,13 +66,6 @@ struct KernelEntry {
   int threads = 0;
   int shared_bytes = 0;
 };
-
-// Whether a task uses an option that only the `many` entry point has.
-inline bool NeedsEveryOption(const Kernel& kernel, const Task& task) {
-  if (task.context.software) return true;
-  if (kernel.op == Op::kDequantize) return task.context.global_divides || task.amax_in_result;
-  return kernel.op == Op::kQuantize && (task.stochastic || task.context.rule == Rule::kSearch);
-}
 
 KernelEntry QuantizeEntry(const Kernel& kernel);
 KernelEntry TransposeEntry(const Kernel& kernel);

@@ -4,53 +4,9 @@
 #pragma once
 
 #include "kernels/cuda/encode.cuh"
+#include "kernels/cuda/swizzle_padding.cuh"
 
 namespace quantd::cuda {
-
-// The position of a thread's chunk. `across` holds the chunks of a row, padded to whole regions.
-struct ChunkPosition {
-  uint32_t row, chunk;
-  int count;
-
-  __device__ __forceinline__ ChunkPosition(const Grid& grid, uint32_t index)
-      : row(grid.across.Divide(index)),
-        chunk(index - row * grid.across.value),
-        count(ElementsIn<kChunk>(grid, row, chunk)) {}
-};
-
-inline Grid ChunkGrid(const Task& task, int lanes_per_region, int chunks_per_block) {
-  Grid grid = GridOfUnits(task, kChunk);
-  const int64_t across = RoundUp<int64_t>(CeilDiv<int64_t>(task.columns, kChunk), lanes_per_region);
-  grid.across = Divisor::Of(across);
-  grid.blocks = grid.work_blocks = CeilDiv<int64_t>(task.rows * across, chunks_per_block);
-  return grid;
-}
-
-// The padding of swizzled scales: the columns beside the matrix, then the rows beneath it.
-struct SwizzlePadding {
-  int64_t rows, columns, extra_columns, beside, total;
-
-  QD_SHARED SwizzlePadding(int64_t rows, int64_t columns)
-      : rows(rows),
-        columns(columns),
-        extra_columns(-columns & (kSwizzleColumns - 1)),
-        beside(rows * extra_columns),
-        total(beside + (-rows & (kSwizzleRows - 1)) * (columns + extra_columns)) {}
-};
-
-// Clears the padding's bytes from `first` on, `step` apart.
-template <class F>
-__device__ __noinline__ void ClearSwizzlePadding(Plane scale, int64_t rows, int64_t columns,
-                                                 int64_t first, int64_t step) {
-  const SwizzlePadding padding(rows, columns);
-  for (int64_t i = first; i < padding.total; i += step) {
-    const bool beside = i < padding.beside;
-    const int64_t width = beside ? padding.extra_columns : columns + padding.extra_columns;
-    const int64_t n = beside ? i : i - padding.beside;
-    *ScaleAddress<F>({.scale = scale}, true, n / width + (beside ? 0 : rows),
-                     n % width + (beside ? columns : 0)) = 0;
-  }
-}
 
 template <class F, DType kType>
 struct QuantizeChunks : BodyDefaults {
@@ -58,7 +14,7 @@ struct QuantizeChunks : BodyDefaults {
   static constexpr bool kSwizzles = sizeof(typename F::Scale::Stored) == 1;
 
   static Grid Plan(const Task& task) {
-    Grid grid = ChunkGrid(task, F::kRegionColumns / kChunk, kThreads);
+    Grid grid = GridOfChunks(task, F::kRegionColumns / kChunk, kThreads);
     if (task.swizzled) {
       grid.blocks += CeilDiv<int64_t>(
           SwizzlePadding(task.rows, task.columns / F::kRegionColumns).total, kThreads);
@@ -66,7 +22,7 @@ struct QuantizeChunks : BodyDefaults {
     return grid;
   }
 
-  template <bool kEveryOption>
+  template <bool kGeneral>
   static __device__ __forceinline__ void Run(const Task& task, const Grid& grid, uint32_t block) {
     if (kSwizzles && block >= grid.work_blocks) {
       ClearSwizzlePadding<F>(task.rowwise.scale, task.rows, task.columns / F::kRegionColumns,
@@ -74,9 +30,10 @@ struct QuantizeChunks : BodyDefaults {
                              int64_t{grid.blocks - grid.work_blocks} * kThreads);
       return;
     }
-    const ChunkPosition at(grid, block * kThreads + threadIdx.x);
-    const auto values = Chunk<kType>::Load(task, grid, at.row, at.chunk);
-    Encoder<F, kEveryOption>(task).Write(values, at.row, at.chunk, at.count);
+    const uint32_t index = block * kThreads + threadIdx.x;
+    const auto at = Position<kGeneral>::Nth(grid, index);
+    const auto values = Chunk<kType>::Load(task.values, at);
+    Encoder<F, kGeneral>(task).Write(values, at, [&] { return Position<true>::Nth(grid, index); });
   }
 };
 
@@ -86,23 +43,24 @@ template <class F, DType kType>
 struct QuantizeInline : BodyDefaults {
   static constexpr int kMinBlocks = kType == DType::kF32 ? 6 : 8;
 
-  static Grid Plan(const Task& task) { return ChunkGrid(task, 2, kThreads); }
+  static Grid Plan(const Task& task) { return GridOfChunks(task, 2, kThreads); }
 
-  template <bool kEveryOption>
+  template <bool kGeneral>
   static __device__ __forceinline__ void Run(const Task& task, const Grid& grid, uint32_t block) {
     __shared__ Vector lined_up[kThreads / 32][kInlineGroupBytes];
     const uint32_t index = block * kThreads + threadIdx.x;
-    const ChunkPosition at(grid, index);
-    const auto values = Chunk<kType>::Load(task, grid, at.row, at.chunk);
-    const Encoder<F, kEveryOption> encoder(task);
+    const auto at = Position<kGeneral>::Nth(grid, index);
+    const auto values = Chunk<kType>::Load(task.values, at);
+    const Encoder<F, kGeneral> encoder(task);
     const auto scale = encoder.ScaleAcrossLanes(values);
-    const auto codes = encoder.Encode(values, scale, at.row, at.chunk);
+    const auto codes = encoder.Encode(values, scale, at);
 
     const Plane& data = task.rowwise.data;
-    if (data.pitch != ChunkOffset<F>(grid.across.value) || !IsAligned<16>(data.bytes) ||
-        (index | 31) >= grid.rows * grid.across.value) {
-      if (at.row >= grid.rows) return;
-      encoder.StoreCodes(codes, at.row, at.chunk, kChunk);
+    const bool gapless =
+        data.pitch == ChunkOffset<F>(grid.across.value) && IsAligned<16>(data.bytes);
+    if ((kGeneral && !gapless) || (index | 31) >= grid.chunks) {
+      if (index >= grid.chunks) return;
+      encoder.StoreCodes(codes, at);
       if (at.chunk % 2 == 0) encoder.StoreScale(scale.stored, at.row, at.chunk / 2);
       return;
     }
@@ -124,19 +82,19 @@ struct QuantizeTensor : BodyDefaults {
   static constexpr int kMinBlocks = kType == DType::kF32 ? 6 : 8;
 
   static Grid Plan(const Task& task) {
-    Grid grid = ChunkGrid(task, 1, kThreads);
+    Grid grid = GridOfChunks(task, 1, kThreads);
     grid.blocks = Max(grid.blocks, 1U);  // An empty tensor still has a scale.
     return grid;
   }
 
-  template <bool kEveryOption>
+  template <bool kGeneral>
   static __device__ __forceinline__ void Run(const Task& task, const Grid& grid, uint32_t block) {
-    const ChunkPosition at(grid, block * kThreads + threadIdx.x);
-    const auto values = Chunk<kType>::Load(task, grid, at.row, at.chunk);
-    const Encoder<F, kEveryOption> encoder(task);
+    const auto at = Position<kGeneral>::Nth(grid, block * kThreads + threadIdx.x);
+    const auto values = Chunk<kType>::Load(task.values, at);
+    const Encoder<F, kGeneral> encoder(task);
     const auto scale = encoder.ScaleFor(encoder.context().tensor_amax);
     if (block == 0 && threadIdx.x == 0) encoder.StoreScale(scale.stored, 0, 0);
-    auto codes = encoder.Encode(values, scale, at.row, at.chunk);
+    auto codes = encoder.Encode(values, scale, at);
     // A supplied amax cannot answer for a NaN, so the element's own code does.
     if (scale.finite && !IsFinite(values.Amax())) {
       task.result->nonfinite = 1;
@@ -146,7 +104,7 @@ struct QuantizeTensor : BodyDefaults {
         codes.word[i / 4] = (codes.word[i / 4] & ~(0xFFU << (i % 4 * 8))) | kE4m3Nan << (i % 4 * 8);
       }
     }
-    encoder.StoreCodes(codes, at.row, at.chunk, at.count);
+    if (at.count > 0) encoder.StoreCodes(codes, at);
   }
 };
 

@@ -15,7 +15,7 @@ struct QuantizeRows : BodyDefaults {
   static Grid Plan(const Task& task) {
     // Enough threads to occupy any current GPU. With fewer, rows spread over more of them.
     constexpr int64_t kFullGrid = 1 << 17;
-    Grid grid = GridOfUnits(task, kChunk);
+    Grid grid = GridOfRows(task);
     const int64_t chunks = CeilDiv<int64_t>(task.columns, kChunk);
     for (int64_t lanes = 1; lanes < Min<int64_t>(kThreads, chunks); lanes *= 2, ++grid.lanes_log2) {
       if (lanes >= 8 && lanes * kHeld >= chunks && task.rows * lanes >= kFullGrid) break;
@@ -25,20 +25,22 @@ struct QuantizeRows : BodyDefaults {
     return grid;
   }
 
-  template <bool kEveryOption>
+  template <bool kGeneral>
   static __device__ __forceinline__ void Run(const Task& task, const Grid& grid, uint32_t block) {
     const uint32_t lanes = 1U << grid.lanes_log2;
     const uint32_t lane = threadIdx.x & (lanes - 1);
     const uint32_t row = block * (kThreads >> grid.lanes_log2) + (threadIdx.x >> grid.lanes_log2);
 
+    const auto at = [&](uint32_t chunk) { return Position<kGeneral>::At(grid, row, chunk); };
+
     Chunk<kType> held[kHeld];
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) held[i] = Chunk<kType>::Load(task, grid, row, lane + i * lanes);
+    for (int i = 0; i < kHeld; ++i) held[i] = Chunk<kType>::Load(task.values, at(lane + i * lanes));
     uint32_t amax = 0;
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) amax = Max(amax, held[i].Amax());
     for (uint32_t chunk = lane + kHeld * lanes; chunk < grid.across.value; chunk += lanes) {
-      amax = Max(amax, Chunk<kType>::Load(task, grid, row, chunk).Amax());
+      amax = Max(amax, Chunk<kType>::Load(task.values, at(chunk)).Amax());
     }
     if (lanes >= 32) {
       amax = WarpsMax(amax, lanes / 32);
@@ -48,19 +50,18 @@ struct QuantizeRows : BodyDefaults {
     }
     if (row >= grid.rows) return;
 
-    const Encoder<F, kEveryOption> encoder(task);
+    const Encoder<F, kGeneral> encoder(task);
     const auto scale = encoder.ScaleFor(amax);
     if (lane == 0) encoder.StoreScale(scale.stored, row, 0);
     const auto write = [&](const Chunk<kType>& values, uint32_t chunk) {
-      encoder.StoreCodes(encoder.Encode(values, scale, row, chunk), row, chunk,
-                         ElementsIn<kChunk>(grid, row, chunk));
+      encoder.StoreCodes(encoder.Encode(values, scale, at(chunk)), at(chunk));
     };
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
       if (lane + i * lanes < grid.across.value) write(held[i], lane + i * lanes);
     }
     for (uint32_t chunk = lane + kHeld * lanes; chunk < grid.across.value; chunk += lanes) {
-      write(Chunk<kType>::Load(task, grid, row, chunk), chunk);
+      write(Chunk<kType>::Load(task.values, at(chunk)), chunk);
     }
   }
 };
@@ -75,39 +76,39 @@ struct QuantizeBlocks : BodyDefaults {
   static constexpr int kHeld = F::kRegionRows / kRowStep;
 
   static Grid Plan(const Task& task) {
-    Grid grid = GridOfUnits(task, kChunk);
+    Grid grid = GridOfRows(task);
     const int64_t across = CeilDiv<int64_t>(task.columns, F::kRegionColumns);
     grid.across = Divisor::Of(across);
     grid.blocks = across * CeilDiv<int64_t>(task.rows, F::kRegionRows);
     return grid;
   }
 
-  template <bool kEveryOption>
+  template <bool kGeneral>
   static __device__ __forceinline__ void Run(const Task& task, const Grid& grid, uint32_t block) {
     const uint32_t region_row = grid.across.Divide(block);
     const uint32_t region_column = block - region_row * grid.across.value;
     const uint32_t first_row = region_row * F::kRegionRows + threadIdx.x / kLanes;
     const uint32_t chunk = region_column * kLanes + threadIdx.x % kLanes;
 
+    const auto at = [&](int i) {
+      return Position<kGeneral>::At(grid, first_row + i * kRowStep, chunk);
+    };
+
     Chunk<kType> held[kHeld];
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i)
-      held[i] = Chunk<kType>::Load(task, grid, first_row + i * kRowStep, chunk);
+    for (int i = 0; i < kHeld; ++i) held[i] = Chunk<kType>::Load(task.values, at(i));
     uint32_t amax = 0;
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) amax = Max(amax, held[i].Amax());
     amax = WarpsMax(amax, kThreads / 32);
     if (first_row >= grid.rows) return;
 
-    const Encoder<F, kEveryOption> encoder(task);
+    const Encoder<F, kGeneral> encoder(task);
     const auto scale = encoder.ScaleFor(amax);
     if (threadIdx.x == 0) encoder.StoreScale(scale.stored, region_row, region_column);
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      const uint32_t row = first_row + i * kRowStep;
-      const int count = ElementsIn<kChunk>(grid, row, chunk);
-      if (count > 0)
-        encoder.StoreCodes(encoder.Encode(held[i], scale, row, chunk), row, chunk, count);
+      if (at(i).count > 0) encoder.StoreCodes(encoder.Encode(held[i], scale, at(i)), at(i));
     }
   }
 };

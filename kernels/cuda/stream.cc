@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <cstring>
 #include <limits>
 #include <type_traits>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "base/status_macros.h"
+#include "kernels/cast.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/status.h"
 
@@ -111,6 +113,29 @@ KernelEntry EntryOf(const Kernel& kernel) {
   return TrafficEntry(kernel);
 }
 
+bool HasRareOption(const Kernel& kernel, const Task& task) {
+  if (task.context.software) return true;
+  if (kernel.op == Op::kDequantize) return task.context.global_divides || task.amax_in_result;
+  return kernel.op == Op::kQuantize && (task.stochastic || task.context.rule == Rule::kSearch);
+}
+
+// See PlannedTask::plain.
+bool IsPlain(const Kernel& kernel, const Task& task) {
+  if (kernel.op == Op::kTraffic || kernel.op == Op::kCompare) return true;
+  const bool along_rows = kernel.op != Op::kAmax && kernel.format->region_rows == 1;
+  const int64_t step = std::max(along_rows ? kernel.format->region_columns : 0, kChunk);
+  if (HasRareOption(kernel, task) || task.columns % step != 0) return false;
+  if (kernel.orientation != Orientation::kRowwise && task.rows % kChunk != 0) return false;
+  const Cast cast{kernel, Window::Whole(task.rows, task.columns), {.swizzled = task.swizzled}};
+  const PerPart<Plane> planes = {task.values, task.rowwise.data, task.rowwise.scale,
+                                 task.transposed.data, task.transposed.scale};
+  return std::ranges::all_of(kParts, [&](Part part) {
+    const Extent extent = cast.ExtentOf(part);
+    const bool aligned = reinterpret_cast<uintptr_t>(planes[part].bytes) % 16 == 0;
+    return !cast.Uses(part) || (aligned && planes[part].pitch == extent.row_bytes);
+  });
+}
+
 // A kernel launch with its arguments.
 struct Call {
   KernelEntry entry;
@@ -141,7 +166,7 @@ absl::Status Prepare(const Launch& launch, bool software, TablePages& tables, cu
   const auto flush = [&]() -> absl::Status {
     if (planned.empty()) return absl::OkStatus();
     Call call{entry, std::exchange(blocks, 0), planned[0]};
-    if (planned.size() > 1 || NeedsEveryOption(launch.kernel, call.one.task)) {
+    if (planned.size() > 1 || !call.one.plain) {
       QD_ASSIGN_OR_RETURN(call.many, tables.Upload(planned, stream));
     }
     planned.clear();
@@ -161,7 +186,7 @@ absl::Status Prepare(const Launch& launch, bool software, TablePages& tables, cu
     if (planned.size() == kMaxBatch || grid.blocks > std::numeric_limits<int32_t>::max() - blocks) {
       QD_RETURN_IF_ERROR(flush());
     }
-    planned.push_back({task, grid});
+    planned.push_back({task, grid, IsPlain(launch.kernel, task)});
     blocks += grid.blocks;
   }
   return flush();

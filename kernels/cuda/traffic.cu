@@ -35,7 +35,7 @@ struct Traffic : BodyDefaults {
             static_cast<int>(end - begin) - static_cast<int>(threadIdx.x)};
   }
 
-  template <bool kEveryOption>
+  template <bool kGeneral>
   static __device__ __forceinline__ void Run(const Task& task, const Grid& grid, uint32_t block) {
     const bool reads_more = task.values.pitch >= task.rowwise.data.pitch;
     const Span from = SpanOf(task.values, reads_more, grid, block);

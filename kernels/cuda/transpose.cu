@@ -1,7 +1,7 @@
 // Transposed and both-ways quantize. A thread block reads a 128x128 tile once, casts its rows from
 // registers if they are wanted, and casts its columns through shared memory.
 #include "kernels/cuda/encode.cuh"
-#include "kernels/cuda/quantize_chunks.cuh"
+#include "kernels/cuda/swizzle_padding.cuh"
 
 namespace quantd::cuda {
 namespace {
@@ -63,7 +63,7 @@ struct QuantizeTiles : BodyDefaults {
   static constexpr int kBandLog2 = 4;
 
   static Grid Plan(const Task& task) {
-    Grid grid = GridOfUnits(task, kChunk);
+    Grid grid = GridOfRows(task);
     const int64_t down = CeilDiv<int64_t>(task.rows, kSide);
     while (grid.lanes_log2 < kBandLog2 && 2 << grid.lanes_log2 <= down) ++grid.lanes_log2;
     const int64_t band_tiles = CeilDiv<int64_t>(task.columns, kSide) << grid.lanes_log2;
@@ -89,7 +89,7 @@ struct QuantizeTiles : BodyDefaults {
                            step);
   }
 
-  template <bool kEveryOption>
+  template <bool kGeneral>
   static __device__ __forceinline__ void Run(const Task& task, const Grid& grid, uint32_t block) {
     extern __shared__ Vector shared[];
     if (block >= grid.work_blocks) return ClearPadding(task, grid, block);
@@ -104,23 +104,22 @@ struct QuantizeTiles : BodyDefaults {
 
     const uint32_t first_row = tile_row * kSide + line;
     const uint32_t chunk = tile_column * kLanes + lane;
+    const auto at = [&](int i) {
+      return Position<kGeneral>::At(grid, first_row + i * kRowStep, chunk);
+    };
     Chunk<kType> held[kHeld];
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i)
-      held[i] = Chunk<kType>::Load(task, grid, first_row + i * kRowStep, chunk);
+    for (int i = 0; i < kHeld; ++i) held[i] = Chunk<kType>::Load(task.values, at(i));
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) tile.Put(line + i * kRowStep, lane, held[i]);
     if (task.rowwise.data.bytes != nullptr) {
-      const Encoder<F, kEveryOption> encoder(task);
+      const Encoder<F, kGeneral> encoder(task);
 #pragma unroll
-      for (int i = 0; i < kHeld; ++i) {
-        const uint32_t row = first_row + i * kRowStep;
-        encoder.Write(held[i], row, chunk, ElementsIn<kChunk>(grid, row, chunk));
-      }
+      for (int i = 0; i < kHeld; ++i) encoder.Write(held[i], at(i));
     }
     __syncthreads();
 
-    const Encoder<F, kEveryOption, /*kTransposed=*/true> encoder(task);
+    const Encoder<F, kGeneral, /*kTransposed=*/true> encoder(task);
     const uint32_t chunk_down = tile_row * kLanes + lane;
     const int count = Min(Max<int>(grid.rows - chunk_down * kChunk, 0), kChunk);
 #pragma unroll 1
@@ -130,7 +129,7 @@ struct QuantizeTiles : BodyDefaults {
 #pragma unroll
       for (int i = 0; i < Tile::kColumnsPerWord; ++i) {
         const uint32_t column = tile_column * kSide + word * Tile::kColumnsPerWord + i;
-        encoder.Write(columns[i], column, chunk_down, column < task.columns ? count : 0);
+        encoder.Write(columns[i], {column, chunk_down, column < task.columns ? count : 0});
       }
     }
   }

@@ -19,7 +19,7 @@
 #include "base/status_macros.h"
 #include "client/client.h"
 #include "client/lease.h"
-#include "grpcpp/server_builder.h"
+#include "grpcpp/grpcpp.h"
 
 namespace quantd {
 namespace {

@@ -191,7 +191,9 @@ TEST_F(ServiceTest, ABenchmarkLetsCallsThroughAndCanBeCancelled) {
     const auto reader = tcp_->stub().Benchmark(&context, request);
     v1::BenchmarkResponse row;
     const bool started = reader->Read(&row);
-    if (with_a_call) EXPECT_OK(Quantize(Mxfp8Item(1), "GPU-0"));
+    if (with_a_call) {
+      EXPECT_OK(Quantize(Mxfp8Item(1), "GPU-0"));
+    }
     context.TryCancel();
     reader->Finish();
     return started && row.seconds_size() == 10;

@@ -1,7 +1,13 @@
 """Generates C++ messages and gRPC stubs with the SDK's protoc."""
 
 def cc_grpc_library(name, src, **kwargs):
-    """The messages and services of `src`, whose path in this package is also its import path."""
+    """The messages and services of one proto file.
+
+    Args:
+      name: the library's.
+      src: the file, whose path in this package is also its import path.
+      **kwargs: passed to the cc_library.
+    """
     stem = src.removesuffix(".proto")
     sources = [stem + ".pb.cc", stem + ".grpc.pb.cc"]
     headers = [stem + ".pb.h", stem + ".grpc.pb.h"]

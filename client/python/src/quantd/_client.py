@@ -152,7 +152,7 @@ class Client:
         samples: int = 10,
         device: str = "",
     ) -> Iterator[dict[str, Any]]:
-        """Times each format at each shape on the daemon's own buffers, and yields a row for each."""
+        """Times each format at each shape on the daemon's own buffers, and yields the rows."""
         request = pb.BenchmarkRequest(device=device, samples=samples)
         common = _layout_fields(scale_layout, orientation) | {
             "operation": _choice("operation", operation, ["quantize", "dequantize"]),
