@@ -83,7 +83,7 @@ struct FloatScale {
   // negated so that a zero keeps its sign; the clamp keeps an overflow from becoming NaN.
   QD_SHARED float Apply(float x) const {
     const float estimate = ClampMagnitude(x * reciprocal, 1024);
-    return fmaf(-fmaf(estimate, factor, -x), reciprocal, estimate);
+    return fmaf(fmaf(estimate, factor, -x), -reciprocal, estimate);
   }
 
   static QD_SHARED float Value(Stored stored, const ScaleContext& /*context*/) { return stored; }
