@@ -19,30 +19,29 @@ using Stub = v1::QuantService::Stub;
 // A slab of shared files is no message, and is best as large as a daemon's lane takes at once.
 constexpr int64_t kFileSlabFactor = 4;
 
+// From the most cut up to the least.
 enum class Route : uint8_t { kMessages, kFiles, kRegions };
 
 Route RouteOf(const Job& job) {
-  if (Travels(job.places[kValues]) || (job.cast.Uses(kData) && Travels(job.places[kData])))
-    return Route::kMessages;
-  return std::holds_alternative<InRegion>(job.places[kValues].where) ? Route::kRegions
-                                                                     : Route::kFiles;
+  Route route = job.source ? RouteOf(*job.source) : Route::kRegions;
+  for (const Part part : {kValues, kData}) {
+    const Place& place = job.places[part];
+    if (std::holds_alternative<std::monostate>(place.where) ||
+        std::holds_alternative<InRegion>(place.where))
+      continue;
+    route = std::min(route, Travels(place) ? Route::kMessages : Route::kFiles);
+  }
+  return route;
 }
 
 bool IsLocal(const Slab& slab) {
-  return slab.cast.kernel.op == Op::kAmax && Travels(slab.job->places[kValues]);
+  return slab.cast.kernel.op == Op::kAmax && !slab.job->source &&
+         Travels(slab.job->places[kValues]);
 }
 
-absl::Status CheckJob(const Job& job) {
-  if (!job.cast.window.whole()) return Invalid("a job casts a whole tensor");
-  // The limit on one item's size does not hold for a job, which is cut.
-  Cast corner = job.cast;
-  if (corner.window.rows > 0 && corner.window.columns > 0 &&
-      corner.window.rows > kMaxCastElements / 128 / corner.window.columns) {
-    corner.window.rows = std::min<int64_t>(corner.window.rows, 128);
-    if (corner.NeedsAmaxPass()) corner.options.amax = 1;
-  }
-  QD_RETURN_IF_ERROR(corner.Check());
+absl::Status CheckPlaces(const Job& job) {
   for (const Part part : kParts) {
+    if (!job.Reads(part) && !job.Writes(part)) continue;
     const Extent extent = job.cast.ExtentOf(part);
     const Place& place = job.places[part];
     if (extent.bytes() > 0 && std::holds_alternative<std::monostate>(place.where))
@@ -51,6 +50,21 @@ absl::Status CheckJob(const Job& job) {
       return Invalid("the pitch of ", NameOf(part), " is less than a row");
   }
   return absl::OkStatus();
+}
+
+absl::Status CheckJob(const Job& job) {
+  if (!job.cast.window.whole()) return Invalid("a job casts a whole tensor");
+  QD_RETURN_IF_ERROR(job.cast.Check());
+  QD_RETURN_IF_ERROR(CheckPlaces(job));
+  if (!job.source) return absl::OkStatus();
+  Job source = *job.source;
+  if (source.cast.kernel.op != Op::kDequantize || job.cast.kernel.dtype != DType::kBf16 ||
+      source.cast.window.rows != job.cast.window.rows ||
+      source.cast.window.columns != job.cast.window.columns) {
+    return Invalid("its source must be a dequantize to BF16, of the same shape");
+  }
+  source.places[kValues] = {InMemory{}};
+  return CheckJob(source);
 }
 
 template <class Request, class Response>
@@ -110,7 +124,13 @@ std::vector<Window> Client::Slice(const Job& job) const {
   const Route route = RouteOf(job);
   if (route == Route::kRegions) return {job.cast.window};
   const int64_t bytes = options_.slab_bytes * (route == Route::kFiles ? kFileSlabFactor : 1);
-  return SliceWindow(job.cast, std::max<int64_t>(bytes / SizeOf(job.cast.kernel.dtype), 1));
+  Cast::Alignment step = job.cast.WindowAlignment();
+  if (job.source) {
+    const Cast::Alignment other = job.source->cast.WindowAlignment();
+    step = {std::lcm(step.rows, other.rows), std::lcm(step.columns, other.columns)};
+  }
+  return SliceWindow(job.cast.window, step,
+                     std::max<int64_t>(bytes / SizeOf(job.cast.kernel.dtype), 1));
 }
 
 // Runs of slabs that make one call each.
@@ -162,6 +182,7 @@ absl::Status Client::SupplyAmaxes(std::span<Job> jobs, std::vector<Cast>& casts)
     passes.push_back({.name = jobs[i].name,
                       .cast = {casts[i].AmaxKernel(), casts[i].window},
                       .places = {jobs[i].places[kValues]},
+                      .source = jobs[i].source,
                       .refuse_nonfinite = jobs[i].refuse_nonfinite});
     waiting.push_back(&casts[i]);
   }

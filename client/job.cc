@@ -33,6 +33,12 @@ CastError& CastError::operator+=(const CastError& other) {
   return *this;
 }
 
+bool Job::Reads(Part part) const {
+  if (part == kValues)
+    return cast.kernel.op == Op::kDequantize ? measuring == Measuring::kOnly : source == nullptr;
+  return cast.Uses(part) && !cast.Writes(part);
+}
+
 uint32_t AmaxBits(DType dtype, const uint8_t* values, int64_t count) {
   if (dtype == DType::kF32) return LargestMagnitude<int32_t>(values, count);
   return BitsOf(WidenScalar(dtype, LargestMagnitude<int16_t>(values, count)));

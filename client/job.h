@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -49,6 +50,14 @@ struct CastError {
   CastError& operator+=(const CastError& other);
 };
 
+enum class Measuring : uint8_t {
+  kOff,
+  // A quantize also finds its error.
+  kAlso,
+  // Nothing is written. A quantize needs no outputs, and a dequantize's values are the originals.
+  kOnly,
+};
+
 struct Job {
   // Errors begin with this.
   std::string name;
@@ -56,8 +65,10 @@ struct Job {
   Cast cast;
   // One for each part that the cast uses.
   PerPart<Place> places;
-  // Quantize only.
-  bool measure_error = false;
+  // For a quantize or an amax: a dequantize to BF16 that stands in for the values. Its own values
+  // need no place.
+  std::shared_ptr<Job> source;
+  Measuring measuring = Measuring::kOff;
   // Fails the job, where the default is to set `nonfinite`.
   bool refuse_nonfinite = false;
   // Jobs of different groups take turns, so that their output files are written side by side.
@@ -68,6 +79,10 @@ struct Job {
   float global_scale = 0;
   bool nonfinite = false;
   CastError error;
+
+  // Whether the part comes from its place, and whether it goes there.
+  bool Reads(Part part) const;
+  bool Writes(Part part) const { return cast.Writes(part) && measuring != Measuring::kOnly; }
 };
 
 // The largest magnitude of `count` values as F32 bits, where a NaN is above infinity.

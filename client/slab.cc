@@ -57,7 +57,8 @@ absl::StatusOr<absl::Cord> Slab::Read(Part part) const {
 
 absl::Status Slab::Write(Part part, const absl::Cord& content) const {
   const Extent extent = cast.ExtentOf(part);
-  if (extent.bytes() == 0 || !Travels(job->places[part])) return absl::OkStatus();
+  if (extent.bytes() == 0 || !job->Writes(part) || !Travels(job->places[part]))
+    return absl::OkStatus();
   if (std::cmp_not_equal(content.size(), extent.bytes())) {
     return absl::InternalError(absl::StrCat("the daemon sent ", content.size(), " bytes of ",
                                             NameOf(part), ", not ", extent.bytes()));
@@ -74,10 +75,10 @@ absl::Status Slab::Write(Part part, const absl::Cord& content) const {
 }
 
 absl::Status Slab::FillBuffer(Part part, v1::Buffer& buffer) const {
-  if (!cast.Uses(part)) return absl::OkStatus();
+  if (!job->Reads(part) && !job->Writes(part)) return absl::OkStatus();
   const Place& place = job->places[part];
   if (Travels(place)) {
-    if (cast.Writes(part)) return absl::OkStatus();
+    if (job->Writes(part)) return absl::OkStatus();
     QD_ASSIGN_OR_RETURN(const absl::Cord content, Read(part));
     buffer.set_content(content);
     return absl::OkStatus();
@@ -100,6 +101,8 @@ absl::Status Slab::FillBuffer(Part part, v1::Buffer& buffer) const {
 }
 
 absl::Status Slab::FillInput(v1::Tensor& tensor) const {
+  if (Job* source = job->source.get())
+    return Slab{source, {source->cast.kernel, cast.window, source->cast.options}}.FillInput(tensor);
   tensor.add_shape(cast.window.total_rows);
   tensor.add_shape(cast.window.total_columns);
   if (!cast.window.whole()) {
@@ -132,7 +135,8 @@ absl::Status Slab::Fill(v1::QuantizeItem& item) const {
   if (options.amax_cap) item.set_amax_cap(*options.amax_cap);
   if (options.stochastic_seed) item.set_stochastic_seed(*options.stochastic_seed);
   item.set_scale_rounding(static_cast<v1::ScaleRounding>(options.scale_rounding));
-  item.set_measure_error(job->measure_error);
+  item.set_measure_error(job->measuring != Measuring::kOff);
+  item.set_discard_output(job->measuring == Measuring::kOnly);
   QD_RETURN_IF_ERROR(FillBuffer(kData, *item.mutable_data()));
   QD_RETURN_IF_ERROR(FillBuffer(kScale, *item.mutable_scale()));
   if (cast.Uses(kTransposedData)) {
@@ -144,6 +148,7 @@ absl::Status Slab::Fill(v1::QuantizeItem& item) const {
 
 absl::Status Slab::Fill(v1::DequantizeItem& item) const {
   item.set_dtype(ToWire(cast.kernel.dtype));
+  item.set_measure_error(job->measuring == Measuring::kOnly);
   QD_RETURN_IF_ERROR(FillBuffer(kValues, *item.mutable_values()));
   return FillInput(*item.mutable_input());
 }
@@ -163,8 +168,9 @@ absl::Status Slab::Take(const v1::QuantizeResult& reply) {
   return Write(kTransposedScale, reply.transposed_scale());
 }
 
-// NOLINTNEXTLINE(readability-make-member-function-const): one of an overload set.
 absl::Status Slab::Take(const v1::DequantizeResult& reply) {
+  result.error = {reply.error_sums().signal(), reply.error_sums().noise(),
+                  reply.error_sums().worst()};
   return Write(kValues, reply.values());
 }
 

@@ -235,10 +235,8 @@ float Cast::GlobalScale(const TaskResult& result) const {
                         kernel.format.rule);
 }
 
-std::vector<Window> SliceWindow(const Cast& cast, int64_t max_elements) {
-  const Window& whole = cast.window;
+std::vector<Window> SliceWindow(const Window& whole, Cast::Alignment step, int64_t max_elements) {
   if (whole.rows * whole.columns <= max_elements) return {whole};
-  const Cast::Alignment step = cast.WindowAlignment();
   // The largest multiple of `multiple` within `limit`, then evened out over the pieces.
   const auto piece = [](int64_t total, int64_t limit, int64_t multiple) {
     const int64_t pieces = CeilDiv(total, std::max(limit / multiple * multiple, multiple));

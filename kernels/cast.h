@@ -99,8 +99,8 @@ struct Cast {
   float GlobalScale(const TaskResult& result) const;
 };
 
-// Cuts `cast.window` into windows of about `max_elements`, in row-major order. Whole rows are
+// Cuts `whole` into windows of about `max_elements`, in row-major order. Whole rows are
 // preferred, since they are contiguous in memory.
-std::vector<Window> SliceWindow(const Cast& cast, int64_t max_elements);
+std::vector<Window> SliceWindow(const Window& whole, Cast::Alignment step, int64_t max_elements);
 
 }  // namespace quantd

@@ -95,7 +95,7 @@ absl::Status CrossCheck::Compare(const Cast& cast, const PerPart<Plane>& planes,
   if (cast.NeedsAmaxPass()) piece.options.amax = FloatFrom(found.amax);
   TaskResult expected{};
   absl::Status status;
-  for (const Window& window : SliceWindow(cast, kWindowElements)) {
+  for (const Window& window : SliceWindow(cast.window, cast.WindowAlignment(), kWindowElements)) {
     piece.window = window;
     if (status.ok()) status = CompareWindow(piece, piece.PlanesWithin(planes), expected);
   }

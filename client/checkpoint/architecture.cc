@@ -27,11 +27,10 @@ Architecture::Architecture(const Model& model)
       vocabulary_(Count(model.Setting("vocab_size"))) {}
 
 bool Architecture::known() const {
-  return OneOf(model_type_,
-               {"llama",     "mistral", "mixtral", "qwen2",       "qwen3",       "qwen2_moe",
-                "qwen3_moe", "gemma",   "gemma2",  "gemma3_text", "phi",         "phi3",
-                "olmo",      "olmo2",   "granite", "smollm3",     "deepseek_v2", "deepseek_v3",
-                "gpt_neox",  "gpt2",    "t5",      "bert"});
+  return OneOf(model_type_, {"llama",     "mistral",     "mixtral",     "qwen2",    "qwen3",
+                             "qwen2_moe", "qwen3_moe",   "gemma",       "gemma2",   "gemma3_text",
+                             "phi",       "phi3",        "olmo",        "olmo2",    "granite",
+                             "smollm3",   "deepseek_v2", "deepseek_v3", "gpt_neox", "bert"});
 }
 
 std::string_view Architecture::Tower(std::string_view module) {

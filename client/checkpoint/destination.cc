@@ -8,6 +8,7 @@
 #include <cstdio>
 
 #include "base/status_macros.h"
+#include "client/checkpoint/dialect.h"
 
 namespace quantd {
 namespace {
@@ -16,6 +17,21 @@ namespace fs = std::filesystem;
 
 bool Within(const fs::path& inner, const fs::path& outer) {
   return std::ranges::mismatch(outer, inner).in1 == outer.end();
+}
+
+// The whole folder goes, so it may hold only the kinds of file that the new one will.
+absl::Status CheckReplaceable(const fs::path& shown, const fs::path& target, const Model& source) {
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(target)) {
+    const fs::path name = entry.path().lexically_relative(target);
+    const bool weights = name.extension() == ".safetensors" && name.native().starts_with("model") &&
+                         !name.has_parent_path();
+    if (entry.is_directory() || weights || name == kIndexName || name == kConfigName ||
+        name == kModelOptConfigName || std::ranges::binary_search(source.side_files, name))
+      continue;
+    return Invalid(shown.native(), " holds ", name.native(),
+                   ", which --overwrite would delete; move that, or remove the folder yourself");
+  }
+  return absl::OkStatus();
 }
 
 absl::Status CheckTarget(const fs::path& shown, const fs::path& target, const Model& source,
@@ -33,11 +49,7 @@ absl::Status CheckTarget(const fs::path& shown, const fs::path& target, const Mo
                    " is the current folder, which cannot be replaced; name a new one");
   if (is_folder && fs::is_empty(target)) return absl::OkStatus();
   if (!overwrite) return Invalid(shown.native(), " exists; give --overwrite to replace it");
-  if (is_folder && !fs::exists(target / kIndexName) &&
-      !fs::exists(target / Destination::kLoneFile)) {
-    return Invalid(shown.native(), " holds no checkpoint, so --overwrite will not replace it");
-  }
-  return absl::OkStatus();
+  return is_folder ? CheckReplaceable(shown, target, source) : absl::OkStatus();
 }
 
 absl::Status SyncFolder(const fs::path& path) {
@@ -71,6 +83,19 @@ absl::StatusOr<std::unique_ptr<Destination>> Destination::Prepare(const fs::path
   return destination;
 } catch (const fs::filesystem_error& error) {
   return ErrnoStatus(error.code().value(), path);
+}
+
+absl::Status CheckReportPath(const fs::path& report, const Model& source,
+                             const fs::path& destination) {
+  // The last name is not resolved: a link there would be replaced, not followed.
+  const fs::path path =
+      fs::weakly_canonical(fs::absolute(report).parent_path()) / report.filename();
+  if (fs::exists(path) &&
+      (Within(path, fs::canonical(source.path)) || fs::equivalent(path, source.path)))
+    return Invalid("--report ", report.native(), " would replace a file of the source");
+  if (Within(path, fs::weakly_canonical(fs::absolute(destination / "x")).parent_path()))
+    return Invalid("--report ", report.native(), " must be outside the output");
+  return fs::is_directory(path.parent_path()) ? absl::OkStatus() : ErrnoStatus(ENOENT, report);
 }
 
 Destination::~Destination() {

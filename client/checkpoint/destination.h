@@ -36,4 +36,8 @@ class Destination {
   bool is_folder_ = false, overwrite_ = false;
 };
 
+// Refuses a path for a report that would harm the source or the output.
+absl::Status CheckReportPath(const std::filesystem::path& report, const Model& source,
+                             const std::filesystem::path& destination);
+
 }  // namespace quantd

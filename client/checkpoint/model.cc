@@ -56,6 +56,11 @@ void AddIndexedShards(const WeightMap& map, Model& model, Faults& faults) {
     const absl::Status status = AddShard(model.path / file, model);
     faults.Add(status);
     ok = status.ok();
+    if (!ok) continue;
+    for (const TensorEntry& tensor : model.shards.back()->header.tensors) {
+      if (!map.contains(tensor.name) || map.at(tensor.name) != file)
+        model.misfiled.push_back(tensor.name);
+    }
   }
   for (const auto& [tensor, file] : map) {
     if (opened[file] && !model.Find(tensor))
@@ -91,19 +96,39 @@ bool IsWeights(fs::path name) {
   return extensions.contains(name.extension());
 }
 
-std::vector<fs::path> FindSideFiles(const fs::path& folder) {
-  std::vector<fs::path> files;
+void FindOtherFiles(Model& model) {
+  const fs::path& folder = model.path;
+  std::set<fs::path> shards;
+  for (const auto& shard : model.shards) shards.insert(shard->file.path());
   for (fs::recursive_directory_iterator entry(folder), end; entry != end; ++entry) {
     const fs::path relative = entry->path().lexically_relative(folder);
     // Hidden folders belong to tools, and one with a model of its own is not part of this one.
     if (entry->is_directory() &&
         (relative.filename().native().starts_with('.') || fs::exists(entry->path() / kIndexName)))
       entry.disable_recursion_pending();
-    if (entry->is_regular_file() && !IsWeights(relative) && relative != kConfigName)
-      files.push_back(relative);
+    if (!entry->is_regular_file()) continue;
+    if (!IsWeights(relative) && relative != kConfigName) model.side_files.push_back(relative);
+    if (relative.extension() == ".safetensors" && !shards.contains(fs::canonical(entry->path())))
+      model.other_weights.push_back(relative);
   }
-  std::ranges::sort(files);
-  return files;
+  std::ranges::sort(model.side_files);
+  std::ranges::sort(model.other_weights);
+}
+
+// Saving twice into one folder can leave both an index and a lone file. Empty for the lone file.
+absl::StatusOr<WeightMap> FindWeightMap(const fs::path& folder) {
+  if (!fs::exists(fs::symlink_status(folder / kIndexName))) return WeightMap();
+  QD_ASSIGN_OR_RETURN(WeightMap map, ReadIndex(folder / kIndexName));
+  const auto any_file = [&](const auto& test) {
+    return std::ranges::any_of(map, [&](const auto& entry) { return test(entry.second); });
+  };
+  if (!fs::exists(folder / "model.safetensors") ||
+      any_file([](const std::string& name) { return name == "model.safetensors"; }))
+    return map;
+  if (!any_file([&](const std::string& name) { return fs::exists(folder / name); }))
+    return WeightMap();
+  return Invalid(folder.native(), " holds two models, model.safetensors and the files of ",
+                 kIndexName, "; remove the stale one");
 }
 
 absl::Status ReadFolder(Model& model) {
@@ -113,15 +138,15 @@ absl::Status ReadFolder(Model& model) {
     faults.Add(config.status());
     if (config.ok()) model.config = *std::move(config);
   }
-  if (fs::exists(fs::symlink_status(model.path / kIndexName))) {
-    const absl::StatusOr<WeightMap> map = ReadIndex(model.path / kIndexName);
-    faults.Add(map.status());
-    if (map.ok()) AddIndexedShards(*map, model, faults);
-  } else {
+  const absl::StatusOr<WeightMap> map = FindWeightMap(model.path);
+  faults.Add(map.status());
+  if (map.ok() && !map->empty()) {
+    AddIndexedShards(*map, model, faults);
+  } else if (map.ok()) {
     const absl::StatusOr<fs::path> file = FindLoneFile(model.path);
     faults.Add(file.ok() ? AddShard(*file, model) : file.status());
   }
-  model.side_files = FindSideFiles(model.path);
+  FindOtherFiles(model);
   return faults.status();
 }
 
@@ -129,11 +154,16 @@ absl::Status ReadFolder(Model& model) {
 
 absl::StatusOr<std::vector<float>> SourceTensor::ReadFloats() const {
   const std::optional<DType> dtype = WideType(entry->dtype);
-  if (!dtype)
+  if (!dtype && entry->dtype != "F8_E8M0")
     return Invalid("tensor ", entry->name, " is ", entry->dtype, ", not BF16, F16 or F32");
   std::vector<uint8_t> bytes(entry->bytes);
   QD_RETURN_IF_ERROR(shard->file.Read(entry->offset, entry->bytes, bytes.data()));
-  std::vector<float> values(entry->bytes / SizeOf(*dtype));
+  std::vector<float> values(entry->bytes / (dtype ? SizeOf(*dtype) : 1));
+  if (!dtype) {
+    std::ranges::transform(bytes, values.begin(),
+                           [](uint8_t code) { return MxFp8::Scale::Value(code, {}); });
+    return values;
+  }
   for (size_t i = 0; i < values.size(); ++i) {
     uint32_t bits = 0;
     std::memcpy(&bits, &bytes[i * SizeOf(*dtype)], SizeOf(*dtype));

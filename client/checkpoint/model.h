@@ -26,7 +26,7 @@ struct SourceTensor {
 
   explicit operator bool() const { return entry != nullptr; }
   const TensorEntry* operator->() const { return entry; }
-  // For a small tensor of BF16, F16 or F32.
+  // For a small tensor of BF16, F16, F32 or F8_E8M0.
   absl::StatusOr<std::vector<float>> ReadFloats() const;
 };
 
@@ -43,6 +43,11 @@ struct Model {
   Config config;
   // Relative to the folder: everything but the weights, their indexes and the config.
   std::vector<std::filesystem::path> side_files;
+
+  // The safetensors files in the folder that are not part of this model.
+  std::vector<std::filesystem::path> other_weights;
+  // Tensors that the index leaves out, or puts in another file.
+  std::vector<std::string> misfiled;
 
   // `path` is a folder or one safetensors file. Every fault of the headers and the index is
   // reported at once, a line each.

@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "client/checkpoint/destination.h"
+#include "client/checkpoint/dialect.h"
 
 namespace quantd {
 namespace {
@@ -77,8 +78,13 @@ absl::Status OutputFiles::WriteFloats(const TensorEntry& tensor,
 absl::Status OutputFiles::Complete(const Plan& plan, const Model& source) const {
   for (const File& file : files_) QD_RETURN_IF_ERROR(file.Sync());
   if (!plan.is_folder) return absl::OkStatus();
-  for (const fs::path& name : source.side_files)
-    QD_RETURN_IF_ERROR(CopyFile(source.path / name, folder_ / name));
+  for (const fs::path& name : source.side_files) {
+    // That one describes the source's quantization.
+    if (name != kModelOptConfigName)
+      QD_RETURN_IF_ERROR(CopyFile(source.path / name, folder_ / name));
+  }
+  for (const auto& [name, config] : plan.other_configs)
+    QD_RETURN_IF_ERROR(ReplaceFile(folder_ / name, DumpConfig(config)));
   Json index = {{"metadata", {{"total_size", plan.OutputBytes()}}}};
   for (const auto& [name, place] : places_)
     index["weight_map"][name] = files_[place.first].path().filename().native();

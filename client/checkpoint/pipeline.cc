@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <deque>
 #include <future>
 #include <map>
 
@@ -18,15 +19,17 @@ bool UsesAmax(const Step& step) { return step.cast && step.cast->NeedsAmaxPass()
 
 class Pipeline {
  public:
-  Pipeline(const Plan& plan, const Model& source, const OutputFiles& output, const Client& client,
+  // With no `output`, it only measures.
+  Pipeline(const Plan& plan, const OutputFiles* output, const Client& client,
            const Client::Progress& progress)
       : plan_(plan), output_(output), client_(client), progress_(progress) {
     outcome_.errors.resize(plan.steps.size());
-    outcome_.shared_input = std::ranges::all_of(source.shards, [&](const auto& shard) {
+    outcome_.shared_input = std::ranges::all_of(plan.Shards(), [&](const Shard* shard) {
       return client.Shares({.file = &shard->file, .modified_ns = shard->modified_ns}, false);
     });
     // No other file can have this one's path, which has a random part.
-    outcome_.shared_output = client.Shares({.file = output.files().data()}, true);
+    outcome_.shared_output =
+        output != nullptr && client.Shares({.file = output->files().data()}, true);
   }
 
   absl::StatusOr<Outcome> Run() {
@@ -62,7 +65,7 @@ class Pipeline {
     if (plan_.weights && dtype &&
         AmaxBits(*dtype, buffer.data(), bytes / SizeOf(*dtype)) > kInfinityBits)
       return Invalid("tensor ", step.name, " holds a NaN");
-    const InFile to = output_.Find(step.outputs[kValues]);
+    const InFile to = output_->Find(step.outputs[kValues]);
     QD_RETURN_IF_ERROR(to.file->Write(to.offset + offset, bytes, buffer.data()));
     return Report(bytes);
   }
@@ -80,16 +83,51 @@ class Pipeline {
     });
   }
 
+  // Daemons take and give FP8 scales as F32. Ones that are stored otherwise pass through these.
+  struct Scales {
+    std::vector<float> in, out;
+  };
+
+  // A job with its inputs placed.
+  absl::StatusOr<Job> Reading(const Step& step, const Cast& cast, Scales& scales) const {
+    Job job{.name = "tensor " + step.name, .cast = cast, .refuse_nonfinite = plan_.weights};
+    if (step.source) job.source = std::make_shared<Job>(job.name, *step.source);
+    Job& reader = job.source ? *job.source : job;
+    for (const Part part : kParts) {
+      if (step.inputs[part]) reader.places[part] = Input(step.inputs[part]);
+    }
+    if (step.inputs[kScale] && step.inputs[kScale]->bytes != reader.cast.ExtentOf(kScale).bytes()) {
+      QD_ASSIGN_OR_RETURN(scales.in, step.inputs[kScale].ReadFloats());
+      reader.places[kScale] = {InMemory{scales.in.data()}};
+    }
+    return job;
+  }
+
+  void PlaceOutputs(const Step& step, Scales& scales, Job& job) const {
+    for (const Part part : kParts) {
+      if (!job.cast.Writes(part)) continue;
+      if (step.outputs[part].bytes != job.cast.ExtentOf(part).bytes()) {
+        scales.out.resize(job.cast.ExtentOf(part).bytes() / sizeof(float));
+        job.places[part] = {InMemory{scales.out.data()}};
+        continue;
+      }
+      InFile file = output_->Find(step.outputs[part]);
+      file.shared = outcome_.shared_output;
+      job.places[part] = {file};
+      job.group = output_->FileOf(step.outputs[part]);
+    }
+  }
+
   // Gives each step that needs one the amax of its fused set, or else its own.
   absl::StatusOr<std::map<const Step*, float>> FindAmaxes() const {
     std::vector<Job> jobs;
     std::vector<const Step*> steps;
+    std::deque<Scales> scales;
     for (const Step& step : plan_.steps) {
-      if (!step.cast || !UsesAmax(step)) continue;
-      jobs.push_back({.name = "tensor " + step.name,
-                      .cast = {step.cast->AmaxKernel(), step.cast->window},
-                      .places = {Input(step.inputs[kValues])},
-                      .refuse_nonfinite = plan_.weights});
+      if (!UsesAmax(step)) continue;
+      QD_ASSIGN_OR_RETURN(
+          jobs.emplace_back(),
+          Reading(step, {step.cast->AmaxKernel(), step.cast->window}, scales.emplace_back()));
       steps.push_back(&step);
     }
     QD_RETURN_IF_ERROR(client_.Run(jobs, [this](int64_t bytes) { return Report(bytes); }));
@@ -102,56 +140,35 @@ class Pipeline {
     return amaxes;
   }
 
-  // Daemons take and give FP8 scales as F32. Ones that are stored narrower pass through `scales`.
-  absl::StatusOr<Job> MakeJob(const Step& step, const Cast& cast,
-                              std::vector<float>& scales) const {
-    Job job{.name = "tensor " + step.name,
-            .cast = cast,
-            .measure_error = plan_.weights,
-            .refuse_nonfinite = plan_.weights};
-    for (const Part part : kParts) {
-      if (!cast.Uses(part)) continue;
-      const TensorEntry& stored = cast.Writes(part) ? step.outputs[part] : *step.inputs[part].entry;
-      if (stored.bytes != cast.ExtentOf(part).bytes()) {
-        scales.resize(cast.ExtentOf(part).bytes() / sizeof(float));
-        if (!cast.Writes(part)) {
-          QD_ASSIGN_OR_RETURN(scales, step.inputs[part].ReadFloats());
-        }
-        job.places[part] = {InMemory{scales.data()}};
-      } else if (cast.Writes(part)) {
-        InFile file = output_.Find(stored);
-        file.shared = outcome_.shared_output;
-        job.places[part] = {file};
-        job.group = output_.FileOf(stored);
-      } else {
-        job.places[part] = Input(step.inputs[part]);
-      }
-    }
-    return job;
-  }
-
-  absl::Status Conclude(size_t index, const Job& job, const std::vector<float>& scales) {
+  absl::Status Conclude(size_t index, const Job& job, const Scales& scales) {
     const Step& step = plan_.steps[index];
     outcome_.errors[index] = job.error;
     if (job.nonfinite) outcome_.nonfinite.push_back(step.name);
-    if (job.cast.Writes(kScale) && !scales.empty())
-      QD_RETURN_IF_ERROR(output_.WriteFloats(step.outputs[kScale], scales));
-    if (step.global_scale.dtype.empty()) return absl::OkStatus();
+    if (!scales.out.empty())
+      QD_RETURN_IF_ERROR(output_->WriteFloats(step.outputs[kScale], scales.out));
+    if (output_ == nullptr || step.global_scale.dtype.empty()) return absl::OkStatus();
     const float stored = step.global_scale_divides ? 1 / job.global_scale : job.global_scale;
-    return output_.WriteFloats(step.global_scale, {&stored, 1});
+    return output_->WriteFloats(step.global_scale, {&stored, 1});
   }
 
   absl::Status CastAll() {
     QD_ASSIGN_OR_RETURN(const auto amaxes, FindAmaxes());
     std::vector<Job> jobs;
     std::vector<size_t> indices;
-    std::vector<std::vector<float>> scales(plan_.steps.size());
+    std::vector<Scales> scales(plan_.steps.size());
     for (size_t i = 0; i < plan_.steps.size(); ++i) {
       const Step& step = plan_.steps[i];
       if (!step.cast) continue;
       Cast cast = *step.cast;
       if (UsesAmax(step)) cast.options.amax = amaxes.at(&step);
-      QD_ASSIGN_OR_RETURN(jobs.emplace_back(), MakeJob(step, cast, scales[i]));
+      QD_ASSIGN_OR_RETURN(Job job, Reading(step, cast, scales[i]));
+      if (output_ == nullptr) {
+        job.measuring = Measuring::kOnly;
+      } else {
+        job.measuring = plan_.weights && step.Quantizes() ? Measuring::kAlso : Measuring::kOff;
+        PlaceOutputs(step, scales[i], job);
+      }
+      jobs.push_back(std::move(job));
       indices.push_back(i);
     }
     QD_RETURN_IF_ERROR(client_.Run(jobs, [this](int64_t bytes) { return Report(bytes); }));
@@ -161,7 +178,7 @@ class Pipeline {
   }
 
   const Plan& plan_;
-  const OutputFiles& output_;
+  const OutputFiles* output_;
   const Client& client_;
   const Client::Progress& progress_;
   std::atomic<bool> failed_ = false;
@@ -192,10 +209,16 @@ absl::StatusOr<Outcome> RunPlan(const Plan& plan, const Model& source,
                                 const std::filesystem::path& folder, const Client& client,
                                 const Client::Progress& progress) {
   QD_ASSIGN_OR_RETURN(const OutputFiles output, OutputFiles::Create(plan, folder));
-  QD_ASSIGN_OR_RETURN(Outcome outcome, Pipeline(plan, source, output, client, progress).Run());
+  QD_ASSIGN_OR_RETURN(Outcome outcome, Pipeline(plan, &output, client, progress).Run());
   QD_RETURN_IF_ERROR(CheckUnchanged(source));
   QD_RETURN_IF_ERROR(output.Complete(plan, source));
   return outcome;
+}
+
+absl::StatusOr<std::vector<CastError>> MeasurePlan(const Plan& plan, const Client& client,
+                                                   const Client::Progress& progress) {
+  QD_ASSIGN_OR_RETURN(Outcome outcome, Pipeline(plan, nullptr, client, progress).Run());
+  return std::move(outcome.errors);
 }
 
 }  // namespace quantd

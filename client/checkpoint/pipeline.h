@@ -28,4 +28,9 @@ absl::StatusOr<Outcome> RunPlan(const Plan& plan, const Model& source,
                                 const std::filesystem::path& folder, const Client& client,
                                 const Client::Progress& progress);
 
+// Writes nothing, and gives each step's error. Every step is a quantize, or a dequantize that has
+// the originals in inputs[kValues].
+absl::StatusOr<std::vector<CastError>> MeasurePlan(const Plan& plan, const Client& client,
+                                                   const Client::Progress& progress);
+
 }  // namespace quantd

@@ -58,6 +58,15 @@ int64_t Plan::OutputBytes() const {
   return bytes;
 }
 
+std::set<const Shard*> Plan::Shards() const {
+  std::set<const Shard*> shards;
+  for (const Step& step : steps) {
+    for (const SourceTensor& input : step.inputs) shards.insert(input.shard);
+  }
+  shards.erase(nullptr);
+  return shards;
+}
+
 absl::Status Plan::CheckNames() const {
   std::set<std::string> names;
   for (const Step& step : steps) {

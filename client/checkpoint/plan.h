@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -16,7 +17,9 @@ struct Step {
   std::string name;
   // Absent if the tensor is copied as it is, from inputs[kValues] to outputs[kValues].
   std::optional<Cast> cast;
-  // Why it is copied.
+  // The dequantize that gives a quantize its values, from inputs[kData] and inputs[kScale].
+  std::optional<Cast> source;
+  // Why it is not quantized.
   std::string reason;
   PerPart<SourceTensor> inputs;
   // One with no dtype is not written. F32 scales may be stored as BF16 or F16.
@@ -29,6 +32,7 @@ struct Step {
 
   static Step Copy(const SourceTensor& tensor, std::string reason);
 
+  bool Quantizes() const { return cast && cast->kernel.op == Op::kQuantize; }
   std::vector<TensorEntry> Written() const;
   int64_t InputBytes() const;
   int64_t OutputBytes() const;
@@ -41,6 +45,8 @@ struct Plan {
   bool is_folder = false;
   // Null for none.
   Config config;
+  // Other JSON files to write, by name.
+  std::map<std::string, Config> other_configs;
   std::map<std::string, std::string> metadata = {{"format", "pt"}};
   // Whether a NaN or an infinity is an error, and whether the error of each cast is measured.
   bool weights = false;
@@ -48,6 +54,8 @@ struct Plan {
 
   int64_t InputBytes() const;
   int64_t OutputBytes() const;
+  // Those that the steps read.
+  std::set<const Shard*> Shards() const;
   // Refuses two outputs of one name.
   absl::Status CheckNames() const;
   // The indices of the steps of each output file.

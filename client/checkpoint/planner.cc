@@ -8,14 +8,13 @@
 #include "base/status_macros.h"
 #include "client/checkpoint/architecture.h"
 #include "client/checkpoint/cast_file.h"
-#include "client/checkpoint/compressed_tensors.h"
+#include "client/checkpoint/modules.h"
+#include "client/checkpoint/selection.h"
 #include "kernels/names.h"
 #include "re2/re2.h"
 
 namespace quantd {
 namespace {
-
-constexpr std::string_view kQuantizationKey = "quantization_config";
 
 // The user's --skip patterns, and which of them have matched.
 class SkipList {
@@ -59,12 +58,6 @@ class SkipList {
   std::vector<Pattern> patterns_;
 };
 
-bool IsMatrixWeight(const TensorEntry& tensor) {
-  return tensor.shape.size() == 2 && tensor.name.ends_with(".weight");
-}
-
-std::string_view ModuleOf(std::string_view tensor) { return tensor.substr(0, tensor.rfind('.')); }
-
 std::string ReasonToKeep(const TensorEntry& tensor, Format format, const Architecture& architecture,
                          SkipList& skip) {
   const std::string_view module = ModuleOf(tensor.name);
@@ -83,29 +76,40 @@ std::string ReasonToKeep(const TensorEntry& tensor, Format format, const Archite
   return "";
 }
 
-absl::Status CheckNotQuantized(const Model& model) {
-  const bool has_codes = std::ranges::any_of(model.tensors, [](const auto& entry) {
-    return entry.second->dtype.starts_with("F8") || entry.first.ends_with(".weight_packed");
-  });
-  if (!has_codes && model.Setting(kQuantizationKey).is_null() && !IsCastFile(model))
-    return absl::OkStatus();
-  return Invalid(model.path.native(),
-                 " is quantized already; run `quantctl dequantize` on it first");
+// A plan that writes the model unquantized.
+absl::StatusOr<Plan> PlanWide(const Model& model, DType dtype) {
+  Plan plan{.is_folder = true, .config = model.config, .weights = true};
+  for (const auto& file : model.other_weights)
+    plan.warnings.push_back(file.native() + " holds other weights, which are not copied");
+  if (!DeclaresQuantization(model)) {
+    for (const auto& [name, tensor] : model.tensors) {
+      if (IsCastFile(model) || tensor->dtype.starts_with("F8") ||
+          name.ends_with(".weight_packed")) {
+        return Invalid(model.path.native(),
+                       " is quantized already, and has no config that says how");
+      }
+      plan.steps.push_back(Step::Copy(tensor, ""));
+    }
+    return plan;
+  }
+  QD_ASSIGN_OR_RETURN(const Declared declared, ReadDeclared(model));
+  QD_ASSIGN_OR_RETURN(plan.steps, RestoringSteps(model, declared.storage, dtype));
+  if (plan.config.is_null()) plan.config = Config::object();
+  plan.config.erase(kQuantizationKey);
+  if (Member(plan.config, "text_config").is_object())
+    plan.config["text_config"].erase(kQuantizationKey);
+  return plan;
 }
 
-// Loaders take every linear layer that is not listed to be quantized.
-std::vector<std::string> IgnoreList(const Plan& plan) {
-  // A tied head has no tensor of its own, and is a linear layer all the same.
-  std::set<std::string> ignore = {"lm_head"};
-  for (const Step& step : plan.steps) {
-    if (step.cast || !IsMatrixWeight(step.outputs[kValues])) continue;
-    const std::string_view module = ModuleOf(step.name);
-    ignore.emplace(module);
-    // Loaders move towers about, so their names on disk are not enough.
-    if (const std::string_view tower = Architecture::Tower(module); !tower.empty())
-      ignore.insert(absl::StrCat("re:(.*\\.)?", tower, "(\\.|$)"));
+void WarnOfLoaders(Plan& plan, const Target& target) {
+  const bool experts = std::ranges::any_of(plan.steps, [](const Step& step) {
+    return step.Quantizes() && step.name.find(".experts.") != std::string::npos;
+  });
+  if (experts && target.dialect == &kCompressedTensors && target.storage.format->has_global_scale) {
+    plan.warnings.emplace_back(
+        "transformers ignores the global scales of nvfp4 experts, and loads WRONG weights without "
+        "an error (huggingface/transformers#48371); for transformers use mxfp4 or fp8-row");
   }
-  return {ignore.begin(), ignore.end()};
 }
 
 std::optional<DType> TypeInConfig(const Model& model) {
@@ -117,40 +121,42 @@ std::optional<DType> TypeInConfig(const Model& model) {
 
 }  // namespace
 
-absl::StatusOr<Format> ParseCheckpointFormat(std::string_view name) {
-  QD_ASSIGN_OR_RETURN(const Format format, ParseFormat(name));
-  QD_RETURN_IF_ERROR(compressed_tensors::CheckFormat(format));
-  return name == NvFp4::kName ? FormatOf<NvFp4>(Rule::kSearch) : format;
+absl::StatusOr<Target> Target::Parse(std::string_view format, std::string_view dialect) {
+  Target target{};
+  QD_ASSIGN_OR_RETURN(const Format parsed, ParseFormat(format));
+  QD_ASSIGN_OR_RETURN(target.dialect, FindDialect(dialect));
+  QD_ASSIGN_OR_RETURN(
+      target.storage,
+      target.dialect->store(format == NvFp4::kName ? FormatOf<NvFp4>(Rule::kSearch) : parsed));
+  return target;
 }
 
-absl::StatusOr<Plan> PlanQuantize(const Model& model, Format format,
-                                  const std::vector<std::string>& skip) {
-  QD_RETURN_IF_ERROR(CheckNotQuantized(model));
-  QD_ASSIGN_OR_RETURN(SkipList skip_list, SkipList::Parse(skip));
+absl::StatusOr<Plan> PlanQuantize(const Model& model, const Target& target,
+                                  const std::vector<std::string>& skip,
+                                  const std::set<std::string>& too_lossy) {
+  const Format format = target.storage.format;
   const Architecture architecture(model);
-  Plan plan{.is_folder = true, .config = model.config, .weights = true};
+  QD_ASSIGN_OR_RETURN(SkipList skip_list, SkipList::Parse(skip));
+  QD_ASSIGN_OR_RETURN(Plan plan, PlanWide(model, DType::kBf16));
 
   std::set<std::string> kept_sets;
-  for (const auto& [name, tensor] : model.tensors) {
-    Step& step = plan.steps.emplace_back(
-        Step::Copy(tensor, ReasonToKeep(*tensor.entry, format, architecture, skip_list)));
-    if (IsMatrixWeight(*tensor.entry)) step.fused_set = Architecture::FusedSet(ModuleOf(name));
+  for (Step& step : plan.steps) {
+    step.reason = too_lossy.contains(step.name)
+                      ? "below --min-sqnr"
+                      : ReasonToKeep(step.outputs[kValues], format, architecture, skip_list);
+    if (IsMatrixWeight(step.outputs[kValues]))
+      step.fused_set = Architecture::FusedSet(ModuleOf(step.name));
     if (!step.reason.empty() && !step.fused_set.empty()) kept_sets.insert(step.fused_set);
   }
-  bool ragged = false;
   for (Step& step : plan.steps) {
     if (step.reason.empty() && kept_sets.contains(step.fused_set))
       step.reason = "fused with a layer that is kept";
-    if (!step.reason.empty()) continue;
-    std::string fused_set = std::move(step.fused_set);
-    step = compressed_tensors::Quantize(step.inputs[kValues], format);
-    step.fused_set = std::move(fused_set);
-    ragged |= format->region_columns != kWhole &&
-              step.inputs[kValues]->shape[1] % format->region_columns != 0;
+    if (step.reason.empty()) step = QuantizeStep(step, target.storage);
   }
-  if (std::ranges::none_of(plan.steps, [](const Step& step) { return step.cast.has_value(); })) {
+  if (std::ranges::none_of(plan.steps, &Step::Quantizes)) {
     const auto largest = std::ranges::max_element(plan.steps, {}, [](const Step& step) {
-      return std::pair(step.reason != "embedding", step.InputBytes());
+      return std::pair(step.reason != "embedding" && step.reason != "output head",
+                       step.InputBytes());
     });
     return Invalid(model.path.native(), " has no weight that can be quantized",
                    largest == plan.steps.end()
@@ -159,6 +165,8 @@ absl::StatusOr<Plan> PlanQuantize(const Model& model, Format format,
   }
   QD_RETURN_IF_ERROR(plan.CheckNames());
 
+  const Selection selection = SelectionOf(plan.steps);
+  WarnOfLoaders(plan, target);
   skip_list.WarnOfUnused(plan.warnings);
   if (model.config.is_null()) {
     plan.warnings.emplace_back(
@@ -168,34 +176,26 @@ absl::StatusOr<Plan> PlanQuantize(const Model& model, Format format,
         absl::StrCat("model_type \"", architecture.model_type(),
                      "\" is not one that quantd knows; check the plan with --dry-run"));
   }
-  if (ragged)
-    plan.warnings.emplace_back(
-        "some layers' inputs do not split into whole groups, so the config leaves activations "
-        "unquantized");
-  plan.config[kQuantizationKey] =
-      compressed_tensors::MakeConfig(format, IgnoreList(plan), /*activations=*/!ragged);
+  if (!selection.whole_groups) {
+    plan.warnings.push_back(
+        absl::StrCat("some layers' inputs do not split into whole groups, so ",
+                     target.dialect == &kCompressedTensors
+                         ? "the config leaves activations unquantized"
+                         : "loaders of this dialect may refuse or misread them"));
+  }
+  plan.config[kQuantizationKey] = target.dialect->describe(format, selection, plan.other_configs);
   return plan;
 }
 
 absl::StatusOr<Plan> PlanDequantize(const Model& model, std::optional<DType> dtype) {
   if (IsCastFile(model)) return PlanUncast(model, dtype);
-  const Config& quantization = model.Setting(kQuantizationKey);
-  if (quantization.is_null()) {
+  if (!model.is_folder)
     return Invalid(model.path.native(),
-                   model.is_folder
-                       ? " has no quantization_config in a config.json"
-                       : " is not a file that `quantctl cast` wrote; for a model, name its folder");
-  }
-  QD_ASSIGN_OR_RETURN(const Format format, About((model.path / kConfigName).native(),
-                                                 compressed_tensors::ReadConfig(quantization)));
-  Plan plan{.is_folder = true, .config = model.config, .weights = true};
-  QD_ASSIGN_OR_RETURN(
-      plan.steps, compressed_tensors::Dequantize(
-                      model, format, dtype.value_or(TypeInConfig(model).value_or(DType::kBf16))));
+                   " is not a file that `quantctl cast` wrote; for a model, name its folder");
+  QD_RETURN_IF_ERROR(ReadDeclared(model).status());
+  QD_ASSIGN_OR_RETURN(Plan plan,
+                      PlanWide(model, dtype.value_or(TypeInConfig(model).value_or(DType::kBf16))));
   QD_RETURN_IF_ERROR(plan.CheckNames());
-  plan.config.erase(kQuantizationKey);
-  if (Member(plan.config, "text_config").is_object())
-    plan.config["text_config"].erase(kQuantizationKey);
   return plan;
 }
 

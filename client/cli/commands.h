@@ -24,9 +24,15 @@ struct ConvertFlags {
   bool overwrite = false, dry_run = false;
   std::string report;
   std::string format, dtype;
+  std::string dialect = "compressed-tensors";
+  std::optional<double> min_sqnr;
   std::vector<std::string> skip;
   std::string scale_layout = "plain", orientation = "rowwise";
   std::optional<uint64_t> stochastic_seed;
+};
+
+struct VerifyFlags {
+  std::string checkpoint, against;
 };
 
 struct BenchFlags {
@@ -41,6 +47,7 @@ struct BenchFlags {
 absl::Status RunQuantize(const CommonFlags& common, const ConvertFlags& flags);
 absl::Status RunDequantize(const CommonFlags& common, const ConvertFlags& flags);
 absl::Status RunCast(const CommonFlags& common, const ConvertFlags& flags);
+absl::Status RunVerify(const CommonFlags& common, const VerifyFlags& flags);
 absl::Status RunBench(const CommonFlags& common, const BenchFlags& flags);
 absl::Status RunInfo(const CommonFlags& common);
 

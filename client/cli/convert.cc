@@ -1,5 +1,4 @@
 // quantize, dequantize and cast: three ways to plan, and one way to carry a plan out.
-#include <sys/resource.h>
 
 #include <atomic>
 #include <csignal>
@@ -11,8 +10,8 @@
 #include "client/checkpoint/destination.h"
 #include "client/checkpoint/planner.h"
 #include "client/cli/commands.h"
-#include "client/cli/hub.h"
 #include "client/cli/progress.h"
+#include "client/cli/source.h"
 #include "client/cli/summary.h"
 #include "kernels/names.h"
 
@@ -31,54 +30,65 @@ void CatchInterrupts() {
   std::signal(SIGXFSZ, SIG_IGN);
 }
 
-// Every shard of the source and of the output is open at once.
-void AllowManyFiles() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
-
-std::vector<std::string> DataRoots(const Model& model, const Destination& destination) {
-  std::set<std::string> roots = {destination.folder()};
-  for (const auto& shard : model.shards)
-    roots.insert(shard->file.path().parent_path().native() + ":ro");
-  return {roots.begin(), roots.end()};
-}
-
 void Warn(std::string_view text) { std::cerr << "quantctl: warning: " << text << '\n'; }
 
+// `too_lossy` names the tensors that have been measured and must be kept.
+using Planner =
+    std::function<absl::StatusOr<Plan>(const Model&, const std::set<std::string>& too_lossy)>;
+
+Client::Progress Showing(ProgressBar& bar) {
+  return [&bar](int64_t bytes) {
+    bar.Add(bytes);
+    return interrupted ? absl::CancelledError() : absl::OkStatus();
+  };
+}
+
+absl::StatusOr<std::set<std::string>> FindTooLossy(const Plan& plan, const Client& client,
+                                                   double min_sqnr) {
+  Plan casts = plan;
+  std::erase_if(casts.steps, [](const Step& step) { return !step.Quantizes(); });
+  ProgressBar bar(WorkBytes(casts));
+  QD_ASSIGN_OR_RETURN(const std::vector<CastError> errors,
+                      MeasurePlan(casts, client, Showing(bar)));
+  std::set<std::string> names;
+  for (size_t i = 0; i < errors.size(); ++i) {
+    if (errors[i].SqnrDb() < min_sqnr) names.insert(casts.steps[i].name);
+  }
+  return names;
+}
+
 absl::Status CarryOut(const CommonFlags& common, const ConvertFlags& flags, const Model& model,
-                      Summary& summary) {
+                      const Planner& planner, Summary& summary) {
   const auto start = std::chrono::steady_clock::now();
   CatchInterrupts();
   QD_ASSIGN_OR_RETURN(const auto destination, Destination::Prepare(flags.destination, model,
                                                                    summary.plan, flags.overwrite));
-  QD_ASSIGN_OR_RETURN(const Daemons daemons,
-                      Daemons::Open(common.daemons, DataRoots(model, *destination)));
+  std::vector<std::string> roots = ReadOnlyRoots(summary.plan);
+  roots.push_back(destination->folder());
+  QD_ASSIGN_OR_RETURN(const Daemons daemons, Daemons::Open(common.daemons, roots));
+  if (flags.min_sqnr) {
+    QD_ASSIGN_OR_RETURN(const auto too_lossy,
+                        FindTooLossy(summary.plan, daemons.client, *flags.min_sqnr));
+    QD_ASSIGN_OR_RETURN(summary.plan, planner(model, too_lossy));
+  }
   ProgressBar bar(WorkBytes(summary.plan));
-  QD_ASSIGN_OR_RETURN(
-      summary.outcome,
-      RunPlan(summary.plan, model, destination->folder(), daemons.client, [&](int64_t bytes) {
-        bar.Add(bytes);
-        return interrupted ? absl::CancelledError() : absl::OkStatus();
-      }));
+  QD_ASSIGN_OR_RETURN(summary.outcome, RunPlan(summary.plan, model, destination->folder(),
+                                               daemons.client, Showing(bar)));
   QD_RETURN_IF_ERROR(destination->Publish());
   summary.devices = daemons.DescribeDevices();
   summary.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return absl::OkStatus();
 }
 
-absl::Status Convert(const CommonFlags& common, const ConvertFlags& flags,
-                     const std::function<absl::StatusOr<Plan>(const Model&)>& make_plan) {
-  AllowManyFiles();
-  QD_ASSIGN_OR_RETURN(const std::filesystem::path source, ResolveSource(flags.source));
-  QD_ASSIGN_OR_RETURN(const Model model, Model::Open(source));
-  QD_ASSIGN_OR_RETURN(const Plan plan, make_plan(model));
-  for (const std::string& warning : plan.warnings) Warn(warning);
-  Summary summary{plan, flags.destination};
+absl::Status Convert(const CommonFlags& common, const ConvertFlags& flags, const Planner& planner) {
+  QD_ASSIGN_OR_RETURN(const Model model, OpenSource(flags.source));
+  if (!flags.report.empty())
+    QD_RETURN_IF_ERROR(CheckReportPath(flags.report, model, flags.destination));
+  Summary summary{.destination = flags.destination};
+  QD_ASSIGN_OR_RETURN(summary.plan, planner(model, {}));
+  for (const std::string& warning : summary.plan.warnings) Warn(warning);
   if (!flags.dry_run) {
-    const absl::Status status = CarryOut(common, flags, model, summary);
+    const absl::Status status = CarryOut(common, flags, model, planner, summary);
     if (!status.ok())
       return interrupted ? absl::CancelledError("interrupted; nothing was written") : status;
   }
@@ -91,9 +101,10 @@ absl::Status Convert(const CommonFlags& common, const ConvertFlags& flags,
 }  // namespace
 
 absl::Status RunQuantize(const CommonFlags& common, const ConvertFlags& flags) {
-  QD_ASSIGN_OR_RETURN(const Format format, ParseCheckpointFormat(flags.format));
-  return Convert(common, flags,
-                 [&](const Model& model) { return PlanQuantize(model, format, flags.skip); });
+  QD_ASSIGN_OR_RETURN(const Target target, Target::Parse(flags.format, flags.dialect));
+  return Convert(common, flags, [&](const Model& model, const auto& too_lossy) {
+    return PlanQuantize(model, target, flags.skip, too_lossy);
+  });
 }
 
 absl::Status RunDequantize(const CommonFlags& common, const ConvertFlags& flags) {
@@ -101,7 +112,9 @@ absl::Status RunDequantize(const CommonFlags& common, const ConvertFlags& flags)
   if (!flags.dtype.empty()) {
     QD_ASSIGN_OR_RETURN(dtype, ParseDType(flags.dtype));
   }
-  return Convert(common, flags, [&](const Model& model) { return PlanDequantize(model, dtype); });
+  return Convert(common, flags, [&](const Model& model, const auto& /*too_lossy*/) {
+    return PlanDequantize(model, dtype);
+  });
 }
 
 absl::Status RunCast(const CommonFlags& common, const ConvertFlags& flags) {
@@ -111,8 +124,9 @@ absl::Status RunCast(const CommonFlags& common, const ConvertFlags& flags) {
   if (flags.orientation == "transposed") orientation = Orientation::kTransposed;
   const CastOptions options{.swizzled = flags.scale_layout == "swizzled",
                             .stochastic_seed = flags.stochastic_seed};
-  return Convert(common, flags,
-                 [&](const Model& model) { return PlanCast(model, format, orientation, options); });
+  return Convert(common, flags, [&](const Model& model, const auto& /*too_lossy*/) {
+    return PlanCast(model, format, orientation, options);
+  });
 }
 
 }  // namespace quantd

@@ -22,6 +22,7 @@ class CommandLine {
         "nvfp4\n\nExit codes: 0 done, 2 wrong input or usage, 1 anything else.");
     AddQuantize();
     AddDequantize();
+    AddVerify();
     AddCast();
     AddBench();
     Add("info", "Describes the daemon and its devices", "quantctl info --server 127.0.0.1:7470",
@@ -73,7 +74,7 @@ class CommandLine {
 
   void AddQuantize() {
     CLI::App& command =
-        Add("quantize", "Quantizes a model to a compressed-tensors checkpoint",
+        Add("quantize", "Quantizes a model, which may itself be quantized",
             "quantctl quantize HuggingFaceTB/SmolLM2-135M-Instruct out --format nvfp4",
             [this] { return RunQuantize(common_, convert_); });
     AddFiles(command, "A model folder, a .safetensors file, or a Hugging Face id",
@@ -82,6 +83,16 @@ class CommandLine {
         .add_option("--format", convert_.format,
                     "nvfp4, mxfp4, mxfp8, fp8-block, fp8-row or fp8-tensor, with :RULE if wanted")
         ->required();
+    command
+        .add_option("--dialect", convert_.dialect,
+                    "compressed-tensors, fp8 (DeepSeek's, for fp8-block) or modelopt (for nvfp4)")
+        ->capture_default_str();
+    command
+        .add_option(
+            "--min-sqnr", convert_.min_sqnr,
+            "Measures first, and keeps each tensor that falls below this, with its fused partners")
+        ->type_name("DB")
+        ->excludes("--dry-run");
     command
         .add_option("--skip", convert_.skip,
                     "Keeps a module and all under it, or with re: those that a regular expression "
@@ -96,10 +107,21 @@ class CommandLine {
     CLI::App& command = Add("dequantize", "Restores a quantized model or a cast file",
                             "quantctl dequantize out restored --dtype bf16",
                             [this] { return RunDequantize(common_, convert_); });
-    AddFiles(command, "A compressed-tensors folder or Hugging Face id, or a cast file",
+    AddFiles(command, "A quantized model's folder or Hugging Face id, or a cast file",
              "The folder or file to create");
     command.add_option("--dtype", convert_.dtype,
                        "bf16, f16 or f32. The default is the type before quantizing");
+  }
+
+  void AddVerify() {
+    CLI::App& command =
+        Add("verify", "Checks a quantized checkpoint for faults that would load without complaint",
+            "quantctl verify out --against HuggingFaceTB/SmolLM2-135M-Instruct",
+            [this] { return RunVerify(common_, verify_); });
+    command.add_option("DIR", verify_.checkpoint, "A quantized model's folder or Hugging Face id")
+        ->required();
+    command.add_option("--against", verify_.against, "The original, to measure the real error")
+        ->type_name("SRC");
   }
 
   void AddCast() {
@@ -170,6 +192,7 @@ class CommandLine {
   CLI::App app_{"Quantizes checkpoints and benchmarks casts through quantd.", "quantctl"};
   CommonFlags common_;
   ConvertFlags convert_;
+  VerifyFlags verify_;
   BenchFlags bench_;
   std::function<absl::Status()> chosen_;
 };

@@ -17,6 +17,7 @@ std::string Size(int64_t bytes) { return FormatBytes(static_cast<double>(bytes))
 
 std::string Fate(const Step& step) {
   if (!step.cast) return "kept: " + step.reason;
+  if (!step.Quantizes() && !step.reason.empty()) return "dequantized and kept: " + step.reason;
   return absl::StrCat(step.cast->kernel.op == Op::kQuantize ? "quantized to " : "dequantized from ",
                       NameOf(step.cast->kernel.format));
 }
@@ -60,6 +61,8 @@ std::string TallyFates(const Plan& plan) {
   return text;
 }
 
+}  // namespace
+
 std::string DescribeError(const Plan& plan, const std::vector<CastError>& errors) {
   CastError total;
   for (const CastError& error : errors) total += error;
@@ -68,8 +71,6 @@ std::string DescribeError(const Plan& plan, const std::vector<CastError>& errors
   return absl::StrFormat("Error:  SQNR %.1f dB; the worst is %s, at %.1f dB\n", total.SqnrDb(),
                          plan.steps[worst - errors.begin()].name, worst->SqnrDb());
 }
-
-}  // namespace
 
 std::string Summary::AsText() const {
   const size_t files = plan.Files().size();
@@ -107,10 +108,8 @@ std::string Summary::AsJson() const {
                                     {"action", step.cast ? NameOf(step.cast->kernel.op) : "keep"},
                                     {"input_bytes", step.InputBytes()},
                                     {"output_bytes", step.OutputBytes()}});
-    if (!step.cast) {
-      row["reason"] = step.reason;
-      continue;
-    }
+    if (!step.reason.empty()) row["reason"] = step.reason;
+    if (!step.cast) continue;
     row["format"] = NameOf(step.cast->kernel.format);
     if (!step.fused_set.empty()) row["fused_set"] = step.fused_set;
     // JSON has no infinity, so a lossless tensor's SQNR is null.

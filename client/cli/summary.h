@@ -8,8 +8,11 @@
 
 namespace quantd {
 
+// A line with the overall error and the worst tensor's. Empty if nothing was lost.
+std::string DescribeError(const Plan& plan, const std::vector<CastError>& errors);
+
 struct Summary {
-  const Plan& plan;
+  Plan plan;
   std::string destination;
   std::optional<Outcome> outcome;
   std::string devices;

@@ -138,7 +138,7 @@ TEST_P(CastTest, WindowsGiveTheBytesOfTheWhole) {
     for (const Part part : kParts)
       planes[part] = {whole.parts[part].data(), whole.cast.ExtentOf(part).row_bytes};
     for (const Window& window : SliceWindow(
-             whole.cast,
+             whole.cast.window, whole.cast.WindowAlignment(),
              std::max<int64_t>(
                  whole.cast.window.rows * whole.cast.window.columns / Pick(random, 2, 40), 1))) {
       HostCast piece{{kernel, window, whole.cast.options}};

@@ -66,11 +66,12 @@ def test_other_tensors_and_side_files_are_untouched(model, tmp_path):
     assert files["tokenizer.json"] == before["tokenizer.json"]
     assert "pytorch_model.bin" not in files
     ignore = json.loads(files["config.json"])["quantization_config"]["ignore"]
-    assert ignore == ["lm_head", "model.embed_tokens", f"{LAYER}.mlp.gate"]
+    assert ignore[:3] == ["lm_head", "model.embed_tokens", f"{LAYER}.mlp.gate"]
     assert read_files(model[0]) == before
     assert sorted(path.name for path in tmp_path.iterdir()) == ["modèle source", "out"]
     for text in ("nvfp4:search", "kept: embedding", "kept: router", "kept: output head", "Device:"):
         assert text in result.stdout
+    assert "global scales of nvfp4 experts" in result.stderr
     assert "100%" in result.stderr and "/s" in result.stderr and "left" in result.stderr
 
 

@@ -63,7 +63,9 @@ def test_sigterm_ends_it_cleanly():
         assert not os.path.exists(path)
 
 
-@pytest.mark.parametrize("command", ["", "quantize", "dequantize", "cast", "bench", "info"])
+@pytest.mark.parametrize(
+    "command", ["", "quantize", "dequantize", "verify", "cast", "bench", "info"]
+)
 def test_help_has_an_example(command):
     assert f"quantctl {command}" in quantctl(*command.split(), "--help").stdout.split("Example:")[1]
 

@@ -99,13 +99,25 @@ def test_nothing_is_replaced_unasked(source, tmp_path):
     assert "--overwrite" in refuse(source)
     quantctl("quantize", source, out, "--format=nvfp4", "--overwrite")
     assert "a.weight_packed" in read_model(out)
-    assert "quantized already" in refusal("quantize", out, tmp_path / "again", "--format=nvfp4")
+    line = refusal("quantize", out / "model.safetensors", tmp_path / "again", "--format=nvfp4")
+    assert "quantized already" in line
     for target in (source, tmp_path):
         assert "the source" in refusal("quantize", source, target, "--format=nvfp4", "--overwrite")
-    (tmp_path / "photos").mkdir()
-    (tmp_path / "photos/cat.jpg").touch()
-    line = refusal("quantize", source, tmp_path / "photos", "--format=nvfp4", "--overwrite")
-    assert "holds no checkpoint" in line
+    (out / "notes.txt").touch()
+    assert "holds notes.txt, which --overwrite would delete" in refuse(source, "--overwrite")
+    assert "of the source" in refuse(source, "--dry-run", "--report", source / "config.json")
+    assert "outside the output" in refuse(source, "--overwrite", "--report", out / "config.json")
+
+
+def test_a_folder_that_was_saved_twice_is_not_guessed_at(tmp_path):
+    source = write_model(tmp_path / "in", {"a.weight": weight(4, 32)}, {"b.weight": weight(4, 32)})
+    save_file({"new.weight": weight(4, 32)}, source / "model.safetensors")
+    assert "holds two models" in refuse(source)
+    for stale in source.glob("model-*"):
+        stale.rename(source / f"adapter_{stale.name}")
+    result = quantctl("quantize", source, tmp_path / "out", "--format=mxfp8")
+    assert "new.weight" in read_model(tmp_path / "out")
+    assert "adapter_model-00001-of-00002.safetensors holds other weights" in result.stderr
 
 
 @pytest.mark.parametrize(

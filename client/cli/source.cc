@@ -1,7 +1,10 @@
-#include "client/cli/hub.h"
+#include "client/cli/source.h"
+
+#include <sys/resource.h>
 
 #include <cerrno>
 #include <iostream>
+#include <set>
 
 #include "base/status_macros.h"
 #include "client/cli/subprocess.h"
@@ -17,8 +20,6 @@ bool LooksLikeHubId(const std::string& source) {
   return RE2::FullMatch(source, R"(\w[\w.-]*/\w[\w.-]*)") && !source.ends_with(".safetensors") &&
          !fs::exists(fs::path(source).parent_path());
 }
-
-}  // namespace
 
 absl::StatusOr<fs::path> ResolveSource(const std::string& source) {
   std::error_code error;
@@ -46,6 +47,29 @@ absl::StatusOr<fs::path> ResolveSource(const std::string& source) {
     return absl::UnavailableError(
         absl::StrCat(source, " is not a local path, and `hf download` could not fetch it"));
   return folder;
+}
+
+// Every shard of the source and of the output is open at once.
+void AllowManyFiles() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+}  // namespace
+
+absl::StatusOr<Model> OpenSource(const std::string& source) {
+  AllowManyFiles();
+  QD_ASSIGN_OR_RETURN(const fs::path path, ResolveSource(source));
+  return Model::Open(path);
+}
+
+std::vector<std::string> ReadOnlyRoots(const Plan& plan) {
+  std::set<std::string> roots;
+  for (const Shard* shard : plan.Shards())
+    roots.insert(shard->file.path().parent_path().native() + ":ro");
+  return {roots.begin(), roots.end()};
 }
 
 }  // namespace quantd

@@ -1,0 +1,92 @@
+#include "client/checkpoint/verify.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "base/status_macros.h"
+#include "client/checkpoint/architecture.h"
+#include "client/checkpoint/modules.h"
+
+namespace quantd {
+namespace {
+
+absl::StatusOr<int64_t> CountBadScales(const Step& step) {
+  const SourceTensor& scale = step.inputs[kScale];
+  const FormatInfo& format = step.cast->kernel.format.info();
+  if (format.float_scales()) {
+    QD_ASSIGN_OR_RETURN(const std::vector<float> values, scale.ReadFloats());
+    return std::ranges::count_if(values,
+                                 [](float value) { return !std::isfinite(value) || value < 0; });
+  }
+  std::vector<uint8_t> codes(scale->bytes);
+  QD_RETURN_IF_ERROR(scale.shard->file.Read(scale->offset, scale->bytes, codes.data()));
+  // E4M3 is NaN or negative from 0x7F up.
+  const uint32_t first_bad = format.has_global_scale ? kE4m3Nan : 0xFF;
+  return std::ranges::count_if(codes, [&](uint8_t code) { return code >= first_bad; });
+}
+
+// Engines take one global scale for a fused set, and do not rescale the other members.
+void CheckFusedSets(const std::vector<Step>& steps, std::vector<std::string>& faults) {
+  std::map<std::string, const Step*> first_of_set;
+  for (const Step& step : steps) {
+    const std::string set = Architecture::FusedSet(ModuleOf(step.name));
+    if (set.empty() || !IsMatrixWeight(step.outputs[kValues])) continue;
+    const Step& first = *first_of_set.try_emplace(set, &step).first->second;
+    if (first.cast.has_value() != step.cast.has_value()) {
+      faults.push_back(
+          absl::StrCat(first.name, " and ", step.name, " are fused, and only one is quantized"));
+    } else if (step.cast && first.cast->options.global_scale != step.cast->options.global_scale) {
+      faults.push_back(absl::StrCat(first.name, " and ", step.name,
+                                    " are fused, and their global scales differ"));
+    }
+  }
+}
+
+void CheckSelection(const Step& step, const Declared& declared, const Architecture& architecture,
+                    std::vector<std::string>& faults) {
+  if (!IsMatrixWeight(step.outputs[kValues])) return;
+  const std::string module(ModuleOf(step.name));
+  // The layers that are usually kept need not be linear ones, so they need not be listed.
+  const bool linear = architecture.ReasonToKeep(module, step.outputs[kValues].shape).empty();
+  if (step.cast && !declared.selects(module))
+    faults.push_back(module + " is quantized, and the config says that it is not");
+  if (!step.cast && linear && declared.selects(module))
+    faults.push_back(module + " is not quantized, and the config says that it is");
+}
+
+}  // namespace
+
+absl::StatusOr<Verdict> Verify(const Model& model, const Model* originals) {
+  QD_ASSIGN_OR_RETURN(const Declared declared, ReadDeclared(model));
+  QD_ASSIGN_OR_RETURN(std::vector<Step> steps,
+                      RestoringSteps(model, declared.storage, DType::kBf16));
+  const Architecture architecture(model);
+  Verdict verdict;
+  for (const std::string& name : model.misfiled)
+    verdict.faults.push_back("the index does not give the file that holds " + name);
+  CheckFusedSets(steps, verdict.faults);
+  for (Step& step : steps) {
+    CheckSelection(step, declared, architecture, verdict.faults);
+    if (!step.cast) continue;
+    QD_ASSIGN_OR_RETURN(const int64_t bad, CountBadScales(step));
+    if (bad > 0)
+      verdict.faults.push_back(
+          absl::StrCat(step.inputs[kScale]->name, " has NaN, infinite or negative scales: ", bad));
+    if (originals != nullptr) {
+      const SourceTensor original = step.inputs[kValues] = originals->Find(step.name);
+      if (!original || !WideType(original->dtype) ||
+          original->shape != step.outputs[kValues].shape) {
+        verdict.faults.push_back(absl::StrCat(originals->path.native(), " has no unquantized ",
+                                              step.name, " of shape ",
+                                              ShapeText(step.outputs[kValues].shape)));
+        continue;
+      }
+      step.cast->kernel.dtype = *WideType(original->dtype);
+    }
+    verdict.weights.steps.push_back(std::move(step));
+  }
+  return verdict;
+}
+
+}  // namespace quantd

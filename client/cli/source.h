@@ -1,0 +1,19 @@
+// The models that commands read.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/checkpoint/plan.h"
+
+namespace quantd {
+
+// `source` is a path. If there is no such path and it has the form of a Hugging Face id,
+// `hf download` fetches it.
+absl::StatusOr<Model> OpenSource(const std::string& source);
+
+// The --data-root values that let a private daemon read the plan's inputs.
+std::vector<std::string> ReadOnlyRoots(const Plan& plan);
+
+}  // namespace quantd
