@@ -1,4 +1,4 @@
-"""Runs quantd and quantctl, from Bazel's runfiles or from an unpacked package."""
+"""Runs quantd and quantctl, from Bazel's runfiles, an unpacked package or $QUANTD_PROGRAMS."""
 
 import json
 import os
@@ -14,7 +14,7 @@ ROOT = Path(os.path.abspath(__file__)).parents[2]
 
 def program(path):
     packaged = ROOT / "bin" / Path(path).name
-    return str(packaged if packaged.exists() else ROOT / path)
+    return str(packaged if packaged.exists() else Path(os.getenv("QUANTD_PROGRAMS", ROOT), path))
 
 
 _NOT_ERRORS = ("[", "quantctl: warning:")
