@@ -1,0 +1,113 @@
+# promtool test rules rules_test.yml
+rule_files: [rules.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: rates are over device time, and an idle kernel has none
+    interval: 1m
+    input_series:
+      - {series: 'quantd_kernel_bytes_total{instance="a", device="g", op="quantize"}', values: 0+6000x10}
+      - {series: 'quantd_kernel_seconds_total{instance="a", device="g", op="quantize"}', values: 0+2x10}
+      - {series: 'quantd_kernel_bytes_total{instance="a", device="g", op="amax"}', values: 50x10}
+      - {series: 'quantd_kernel_seconds_total{instance="a", device="g", op="amax"}', values: 1x10}
+      - {series: 'quantd_device_peak_bytes_per_second{instance="a", device="g"}', values: 4000x10}
+    promql_expr_test:
+      - expr: round(kernel:quantd_roofline:ratio_rate5m * 100)
+        eval_time: 10m
+        exp_samples: [{labels: '{instance="a", device="g", op="quantize"}', value: 75}]
+
+  - name: a daemon is down, but not for a restart or another job
+    interval: 1m
+    input_series:
+      - {series: 'up{job="quantd", instance="a"}', values: 1 0x9}
+      - {series: 'up{job="quantd", instance="b"}', values: 1x7 0 0 0}
+      - {series: 'up{job="other", instance="c"}', values: 0x10}
+    alert_rule_test:
+      - alertname: QuantdDown
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: quantd, instance: a}
+            exp_annotations: {summary: a has not answered a scrape for 5 minutes.}
+
+  - name: only the daemon's own errors count
+    interval: 1m
+    input_series:
+      - {series: 'quantd_requests_total{instance="a", code="OK"}', values: 0+95x20}
+      - {series: 'quantd_requests_total{instance="a", code="INTERNAL"}', values: 0+5x20}
+      - {series: 'quantd_requests_total{instance="b", code="INVALID_ARGUMENT"}', values: 0+50x20}
+      - {series: 'quantd_requests_total{instance="b", code="RESOURCE_EXHAUSTED"}', values: 0+50x20}
+    alert_rule_test:
+      - alertname: QuantdServerErrors
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations: {summary: a fails 5% of its calls.}
+
+  - name: a card is slow by recent large benchmarks, against three or more of its model
+    interval: 1m
+    input_series:
+      - {series: 'quantd_device_info{instance="a", device="g", model="H200"}', values: 1x20}
+      - {series: 'quantd_device_info{instance="b", device="g", model="H200"}', values: 1x20}
+      - {series: 'quantd_device_info{instance="slow", device="g", model="H200"}', values: 1x20}
+      - {series: 'quantd_device_info{instance="stale", device="g", model="H200"}', values: 1x20}
+      - {series: 'quantd_device_info{instance="c", device="g", model="H100"}', values: 1x20}
+      - {series: 'quantd_device_info{instance="d", device="g", model="H100"}', values: 1x20}
+      - {series: 'quantd_last_benchmark_bytes_per_second{instance="a", device="g", size="large"}', values: 102x20}
+      - {series: 'quantd_last_benchmark_bytes_per_second{instance="a", device="g", size="small"}', values: 1x20}
+      - {series: 'quantd_last_benchmark_bytes_per_second{instance="b", device="g", size="large"}', values: 100x20}
+      - {series: 'quantd_last_benchmark_bytes_per_second{instance="slow", device="g", size="large"}', values: 80x20}
+      - {series: 'quantd_last_benchmark_bytes_per_second{instance="stale", device="g", size="large"}', values: 10x20}
+      - {series: 'quantd_last_benchmark_bytes_per_second{instance="c", device="g", size="large"}', values: 70x20}
+      - {series: 'quantd_last_benchmark_bytes_per_second{instance="d", device="g", size="large"}', values: 30x20}
+      - {series: 'quantd_last_benchmark_timestamp_seconds{instance="a", device="g", size="large"}', values: 0x20}
+      - {series: 'quantd_last_benchmark_timestamp_seconds{instance="a", device="g", size="small"}', values: 0x20}
+      - {series: 'quantd_last_benchmark_timestamp_seconds{instance="b", device="g", size="large"}', values: 0x20}
+      - {series: 'quantd_last_benchmark_timestamp_seconds{instance="slow", device="g", size="large"}', values: 0x20}
+      - {series: 'quantd_last_benchmark_timestamp_seconds{instance="stale", device="g", size="large"}', values: -200000+0x20}
+      - {series: 'quantd_last_benchmark_timestamp_seconds{instance="c", device="g", size="large"}', values: 0x20}
+      - {series: 'quantd_last_benchmark_timestamp_seconds{instance="d", device="g", size="large"}', values: 0x20}
+    alert_rule_test:
+      - {alertname: QuantdSlowDevice, eval_time: 10m}
+      - alertname: QuantdSlowDevice
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: slow, device: g, model: H200}
+            exp_annotations: {summary: g of slow reached 80% of the median H200.}
+
+  - name: a CPU is a fault only in a fleet of GPUs
+    interval: 1m
+    input_series:
+      - {series: 'quantd_device_info{job="gpus", instance="a", device="GPU-1"}', values: 1x20}
+      - {series: 'quantd_device_info{job="gpus", instance="b", device="cpu"}', values: 1x20}
+      - {series: 'quantd_device_info{job="cpus", instance="c", device="cpu-0"}', values: 1x20}
+    alert_rule_test:
+      - alertname: QuantdServingFromCpu
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gpus, instance: b, device: cpu}
+            exp_annotations: {summary: "b serves from its CPU, while others have GPUs."}
+
+  - name: overload shows in the queue and the budget
+    interval: 1m
+    input_series:
+      - {series: 'quantd_queue_wait_seconds_bucket{instance="a", device="g", le="1"}', values: 0+5x20}
+      - {series: 'quantd_queue_wait_seconds_bucket{instance="a", device="g", le="5"}', values: 0+10x20}
+      - {series: 'quantd_queue_wait_seconds_bucket{instance="a", device="g", le="+Inf"}', values: 0+10x20}
+      - {series: 'quantd_queue_wait_seconds_bucket{instance="b", device="g", le="1"}', values: 0+95x20}
+      - {series: 'quantd_queue_wait_seconds_bucket{instance="b", device="g", le="5"}', values: 0+100x20}
+      - {series: 'quantd_queue_wait_seconds_bucket{instance="b", device="g", le="+Inf"}', values: 0+100x20}
+      - {series: 'quantd_memory_used_bytes{instance="a"}', values: 95x20}
+      - {series: 'quantd_memory_budget_bytes{instance="a"}', values: 100x20}
+      - {series: 'quantd_memory_used_bytes{instance="b"}', values: 95x20}
+      - {series: 'quantd_memory_budget_bytes{instance="b"}', values: 200x20}
+    alert_rule_test:
+      - alertname: QuantdQueueSlow
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, device: g}
+            exp_annotations: {summary: Work waits over a second for g of a.}
+      - alertname: QuantdMemoryBudgetFull
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "a is at its --max-queued-bytes, and turns calls away."}
