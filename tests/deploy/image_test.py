@@ -1,0 +1,65 @@
+"""Builds the Dockerfile over a real package with Buildah, on a base that holds only glibc."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.deploy.servers import DEPLOY, debian_environment, run, tool
+from tests.support.programs import QUANTCTL, QUANTD, ROOT
+
+GLIBC = ["libc.so.6", "libm.so.6", "libdl.so.2", "librt.so.1", "libpthread.so.0", "libresolv.so.2"]
+
+
+def package(folder):
+    """Runs the packaging script among the files that Bazel would give it."""
+    (folder / "sdk").symlink_to(os.environ["QUANTD_SDK"])
+    (folder / "main").mkdir()
+    for name in ("LICENSE", "NOTICE"):
+        shutil.copy(ROOT / name, folder / "main")
+    contents = {"PACKAGE_NAME": "quantd", "PACKAGE_PROGRAMS": f"{QUANTD} {QUANTCTL}"}
+    run(ROOT / "tools/package.sh", folder / "dist", cwd=folder / "main", env=os.environ | contents)
+    return folder / "dist"
+
+
+def base(folder):
+    for path in [*(f"lib/x86_64-linux-gnu/{name}" for name in GLIBC), "lib64/ld-linux-x86-64.so.2"]:
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(Path("/", path), folder / path)
+    for name in ("dev", "proc", "tmp"):
+        (folder / name).mkdir()
+    (folder / "tmp").chmod(0o1777)
+    (folder / "Dockerfile").write_text("FROM scratch\nCOPY . /\n")
+    return folder
+
+
+def test_the_image_runs_both_programs_as_a_plain_user(tmp_path):
+    environment = debian_environment() | {"BUILDAH_ISOLATION": "chroot"}
+    if subprocess.run([tool("unshare"), "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("needs the right to make namespaces")
+    policy = tmp_path / "policy.json"
+    policy.write_text(json.dumps({"default": [{"type": "insecureAcceptAnything"}]}))
+    storage = [f"--root={tmp_path}/root", f"--runroot={tmp_path}/run", "--storage-driver=vfs"]
+    local = ["--pull-never", f"--signature-policy={policy}"]
+
+    def buildah(*arguments):
+        return run("buildah", *storage, *arguments, env=environment).stdout.strip()
+
+    buildah("build", *local, "--tag=localhost/glibc", base(tmp_path / "base"))
+    dockerfile = [f"--file={DEPLOY}/Dockerfile", "--build-arg=BASE=localhost/glibc"]
+    buildah("build", *local, "--tag=localhost/quantd", *dockerfile, package(tmp_path))
+    config = json.loads(buildah("inspect", "localhost/quantd"))["OCIv1"]["config"]
+    assert int(config["User"].split(":")[0]) > 0
+    listening = {f"{port}/tcp" for port in re.findall(r":(\d+)\b", " ".join(config["Cmd"]))}
+    assert listening == config["ExposedPorts"].keys()
+
+    root = buildah("mount", buildah("from", *local, "localhost/quantd"))
+    enter = f"mount --rbind /dev {root}/dev && mount --rbind /proc {root}/proc && exec "
+    enter += f"{tool('chroot')} --userspec={config['User']} {root} quantctl info --json"
+    variables = dict(one.split("=", 1) for one in config["Env"])
+    info = run(tool("unshare"), "--mount", "sh", "-c", enter, env=variables).stdout
+    assert json.loads(info)[0]["devices"]
