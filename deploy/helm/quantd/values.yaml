@@ -1,0 +1,84 @@
+image:
+  # Where you pushed the image of deploy/Dockerfile. Required.
+  repository: ""
+  # The default is the chart's appVersion.
+  tag: ""
+  pullSecrets: []
+
+# dedicated: the daemon requests GPUs from the device plugin, and no other pod gets them.
+# shared: it sees every GPU and requests none, and serves CUDA IPC on a socket on the node.
+profile: dedicated
+
+dedicated:
+  # On each node. A node with fewer gets no daemon.
+  gpus: 1
+
+shared:
+  socketFolder: /run/quantd
+  # 660 admits only clients whose group is runAsGroup.
+  socketMode: "660"
+  # Joins the node's PID and IPC namespaces, for drivers whose CUDA IPC does not cross containers.
+  hostNamespaces: false
+
+# The GPU nodes, for the daemon and the parts of a checkpoint job.
+nodeSelector:
+  nvidia.com/gpu.present: "true"
+tolerations:
+  - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+# Set it to nvidia where that is not the nodes' default runtime.
+runtimeClassName: ""
+
+# Every pod's user, who must be able to write to the storage.
+runAsUser: 65532
+runAsGroup: 65532
+
+daemon:
+  # "[::]" in an IPv6 cluster.
+  bindAddress: 0.0.0.0
+  # With "all", a node whose GPUs are missing fails and does not serve from its CPU.
+  devices: all
+  graceSeconds: 20
+  extraArgs: []
+  resources:
+    requests: {cpu: "2", memory: 4Gi}
+
+# Secrets of your own, each with tls.crt, tls.key and ca.crt. The server's certificate must be for
+# NAME.NAMESPACE.svc. With neither, the chart makes both, and keeps them over upgrades.
+tls:
+  serverSecret: ""
+  clientSecret: ""
+
+storage:
+  # A ReadWriteMany claim, at /data in every pod. It is the daemon's --data-root.
+  claim: ""
+
+# For the Prometheus Operator.
+monitoring:
+  enabled: false
+  interval: 15s
+  # Those that your Prometheus selects monitors and rules by.
+  labels: {}
+  # --set-file monitoring.rules=deploy/prometheus/rules.yml
+  rules: ""
+
+# A checkpoint job, which runs if source is set. Paths are beneath /data.
+quantize:
+  source: ""
+  destination: ""
+  format: nvfp4
+  parts: 4
+  retriesPerPart: 3
+  extraArgs: []
+  resources:
+    requests: {cpu: "2", memory: 2Gi}
+
+# Benchmarks every device. With storage, the reports go to /data/sweeps.
+sweep:
+  enabled: false
+  schedule: "0 3 * * *"
+  deadlineSeconds: 3600
+  # An earlier sweep's --json output, beneath /data.
+  baseline: ""
+  extraArgs: ["--kernels=memcpy,fp8-row,mxfp8,nvfp4", --shapes=large]
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
