@@ -69,9 +69,7 @@ void ThreadPool::Work() {
   while (true) {
     wake_.wait(lock, [this] { return stopping_ || !loops_.empty(); });
     if (stopping_) return;
-    // Take turns, so that a long loop does not keep every worker from a short one.
-    Loop* loop = loops_.front();
-    loops_.splice(loops_.end(), loops_, loops_.begin());
+    Loop* loop = *std::ranges::min_element(loops_, {}, &Loop::helpers);
     ++loop->helpers;
     lock.unlock();
     loop->Drain();

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <map>
-#include <mutex>
 #include <numeric>
 #include <utility>
 
@@ -46,7 +44,10 @@ absl::Status CheckPlaces(const Job& job) {
     const Place& place = job.places[part];
     if (extent.bytes() > 0 && std::holds_alternative<std::monostate>(place.where))
       return Invalid(NameOf(part), " has no place");
-    if (place.pitch != 0 && place.pitch < extent.row_bytes)
+    if (place.transposed_rows != 0 && (part != kValues || place.transposed_rows < 0 ||
+                                       !std::holds_alternative<InFile>(place.where)))
+      return Invalid("only values in a file can be stored transposed");
+    if (place.pitch != 0 && place.pitch < job.StoredRowBytes(part))
       return Invalid("the pitch of ", NameOf(part), " is less than a row");
   }
   return absl::OkStatus();
@@ -88,16 +89,6 @@ absl::Status SendAs(grpc::Status (Stub::*rpc)(grpc::ClientContext*, const Reques
   return absl::OkStatus();
 }
 
-// Orders calls so that the groups advance side by side.
-void Interleave(std::vector<std::span<Slab>>& calls) {
-  std::map<int, int64_t> seen;
-  std::vector<std::pair<int64_t, std::span<Slab>>> turns;
-  turns.reserve(calls.size());
-  for (const std::span<Slab> call : calls) turns.emplace_back(seen[call[0].job->group]++, call);
-  std::ranges::stable_sort(turns, {}, [](const auto& turn) { return turn.first; });
-  std::ranges::transform(turns, calls.begin(), [](const auto& turn) { return turn.second; });
-}
-
 }  // namespace
 
 Client::Client(ClientOptions options, Fleet fleet)
@@ -110,8 +101,9 @@ Client::Client(ClientOptions options, Fleet fleet)
     const v1::Limits& limits = connection->info().limits();
     max_items_ = std::min<size_t>({max_items_, static_cast<size_t>(limits.items_per_request()),
                                    static_cast<size_t>(limits.queued_bytes() >> 14)});
-    options_.slab_bytes = std::min({options_.slab_bytes, limits.message_bytes() / 4,
-                                    limits.queued_bytes() / (8 * kFileSlabFactor)});
+    options_.slab_bytes =
+        std::min({options_.slab_bytes, limits.message_bytes() / (2 * kFileSlabFactor),
+                  limits.queued_bytes() / (8 * kFileSlabFactor)});
   }
 }
 
@@ -123,7 +115,9 @@ absl::StatusOr<Client> Client::Connect(const ClientOptions& options) {
 std::vector<Window> Client::Slice(const Job& job) const {
   const Route route = RouteOf(job);
   if (route == Route::kRegions) return {job.cast.window};
-  const int64_t bytes = options_.slab_bytes * (route == Route::kFiles ? kFileSlabFactor : 1);
+  // The rows of a slab that is stored transposed are short runs of the file, so it needs many.
+  const bool large = route == Route::kFiles || job.places[kValues].transposed_rows != 0;
+  const int64_t bytes = options_.slab_bytes * (large ? kFileSlabFactor : 1);
   Cast::Alignment step = job.cast.WindowAlignment();
   if (job.source) {
     const Cast::Alignment other = job.source->cast.WindowAlignment();
@@ -142,8 +136,8 @@ std::vector<std::span<Slab>> Client::Pack(std::span<Slab> slabs) const {
         RouteOf(*slab.job) == Route::kRegions ? 0 : slab.cast.ExtentOf(kValues).bytes();
     const Slab* first = calls.empty() ? nullptr : calls.back().data();
     if (first != nullptr && first->cast.kernel.op == slab.cast.kernel.op &&
-        first->job->group == slab.job->group && IsLocal(*first) == IsLocal(slab) &&
-        bytes + size <= options_.slab_bytes && calls.back().size() < max_items_) {
+        IsLocal(*first) == IsLocal(slab) && bytes + size <= options_.slab_bytes &&
+        calls.back().size() < max_items_) {
       calls.back() = {calls.back().data(), calls.back().size() + 1};
       bytes += size;
     } else {
@@ -151,7 +145,6 @@ std::vector<std::span<Slab>> Client::Pack(std::span<Slab> slabs) const {
       bytes = size;
     }
   }
-  Interleave(calls);
   return calls;
 }
 

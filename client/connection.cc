@@ -71,6 +71,12 @@ absl::StatusOr<Fleet> Fleet::Open(const std::vector<std::string>& addresses, int
   return fleet;
 }
 
+int64_t Fleet::losses() const {
+  int64_t losses = 0;
+  for (const auto& connection : connections_) losses += connection->losses_;
+  return losses;
+}
+
 absl::Status Fleet::Call(const std::function<absl::Status(v1::QuantService::Stub&)>& call,
                          milliseconds patience) const {
   const auto give_up = std::chrono::steady_clock::now() + patience;
@@ -83,6 +89,7 @@ absl::Status Fleet::Call(const std::function<absl::Status(v1::QuantService::Stub
     --chosen.calls_;
     chosen.lost_ = absl::IsUnavailable(status) || (chosen.lost_ && !status.ok());
     if (absl::IsUnavailable(status)) {
+      ++chosen.losses_;
       if (++losses < connections_.size()) continue;
       return About("lost the daemon at " + chosen.address_, status);
     }

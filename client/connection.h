@@ -39,6 +39,7 @@ class Connection {
   std::atomic<int> calls_ = 0;
   std::atomic<size_t> next_slot_ = 0;
   std::atomic<bool> lost_ = false;
+  std::atomic<int64_t> losses_ = 0;
 };
 
 // Daemons that share work. Thread-safe.
@@ -53,6 +54,9 @@ class Fleet {
   // first alone for as long as any other is left.
   absl::Status Call(const std::function<absl::Status(v1::QuantService::Stub&)>& call,
                     std::chrono::milliseconds patience) const;
+
+  // How many calls have been cut off. A daemon may still be at work on each of them.
+  int64_t losses() const;
 
  private:
   std::vector<std::unique_ptr<Connection>> connections_;

@@ -33,6 +33,11 @@ CastError& CastError::operator+=(const CastError& other) {
   return *this;
 }
 
+int64_t Job::StoredRowBytes(Part part) const {
+  const int64_t transposed = places[part].transposed_rows;
+  return transposed == 0 ? cast.ExtentOf(part).row_bytes : transposed * SizeOf(cast.kernel.dtype);
+}
+
 bool Job::Reads(Part part) const {
   if (part == kValues)
     return cast.kernel.op == Op::kDequantize ? measuring == Measuring::kOnly : source == nullptr;

@@ -38,6 +38,9 @@ struct Place {
   std::variant<std::monostate, InMemory, InFile, InRegion> where;
   // The bytes from the start of one row to the start of the next. Zero means no gap.
   int64_t pitch = 0;
+  // Values in a file only. If it is not zero, each run of this many rows is stored transposed, and
+  // `pitch` is that of the stored rows. The client turns such values itself, so they travel.
+  int64_t transposed_rows = 0;
 };
 
 // How far dequantized values are from the originals.
@@ -71,8 +74,6 @@ struct Job {
   Measuring measuring = Measuring::kOff;
   // Fails the job, where the default is to set `nonfinite`.
   bool refuse_nonfinite = false;
-  // Jobs of different groups take turns, so that their output files are written side by side.
-  int group = 0;
 
   // Results. `amax` is for Op::kAmax, and `global_scale` for a quantize to nvfp4.
   float amax = 0;
@@ -80,6 +81,8 @@ struct Job {
   bool nonfinite = false;
   CastError error;
 
+  // The size of one of the part's rows as its place holds them.
+  int64_t StoredRowBytes(Part part) const;
   // Whether the part comes from its place, and whether it goes there.
   bool Reads(Part part) const;
   bool Writes(Part part) const { return cast.Writes(part) && measuring != Measuring::kOnly; }

@@ -4,6 +4,7 @@
 
 #include "base/rows.h"
 #include "base/status_macros.h"
+#include "client/transposed.h"
 #include "kernels/names.h"
 
 namespace quantd {
@@ -25,12 +26,13 @@ v1::ScaleLayout LayoutToWire(bool swizzled) {
 
 bool Travels(const Place& place) {
   const auto* file = std::get_if<InFile>(&place.where);
-  return file == nullptr ? !std::holds_alternative<InRegion>(place.where) : !file->shared;
+  return file == nullptr ? !std::holds_alternative<InRegion>(place.where)
+                         : !file->shared || place.transposed_rows != 0;
 }
 
 int64_t Slab::Pitch(Part part) const {
   const int64_t pitch = job->places[part].pitch;
-  return pitch == 0 ? job->cast.ExtentOf(part).row_bytes : pitch;
+  return pitch == 0 ? job->StoredRowBytes(part) : pitch;
 }
 
 int64_t Slab::Offset(Part part) const {
@@ -47,6 +49,8 @@ absl::StatusOr<absl::Cord> Slab::Read(Part part) const {
   if (const auto* memory = std::get_if<InMemory>(&job->places[part].where)) {
     CopyRows({bytes, extent.row_bytes},
              {static_cast<uint8_t*>(memory->bytes) + Offset(part), Pitch(part)}, extent);
+  } else if (job->places[part].transposed_rows != 0) {
+    QD_RETURN_IF_ERROR(ReadTransposed(job->places[part], cast, bytes));
   } else {
     const auto& file = std::get<InFile>(job->places[part].where);
     QD_RETURN_IF_ERROR(
@@ -70,8 +74,10 @@ absl::Status Slab::Write(Part part, const absl::Cord& content) const {
   }
   const auto& file = std::get<InFile>(job->places[part].where);
   absl::Cord flat = content;
-  return WriteRows(*file.file, file.offset + Offset(part), Pitch(part), extent,
-                   reinterpret_cast<const uint8_t*>(flat.Flatten().data()));
+  const auto* bytes = reinterpret_cast<const uint8_t*>(flat.Flatten().data());
+  if (job->places[part].transposed_rows != 0)
+    return WriteTransposed(job->places[part], cast, bytes);
+  return WriteRows(*file.file, file.offset + Offset(part), Pitch(part), extent, bytes);
 }
 
 absl::Status Slab::FillBuffer(Part part, v1::Buffer& buffer) const {

@@ -4,7 +4,9 @@
 #include <initializer_list>
 #include <vector>
 
+#include <array>
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -22,21 +24,53 @@ std::vector<std::string_view> Parts(std::string_view module) { return absl::StrS
 
 }  // namespace
 
+struct Architecture::Traits {
+  // With spaces around each.
+  std::string_view model_types;
+  Stacking stacking = Stacking::kUnknown;
+  // c_attn, c_fc and c_proj are [in, out]. Other models use those names for true linear layers.
+  bool conv1d = false;
+};
+
+const Architecture::Traits* Architecture::Find(std::string_view model_type) {
+  static constexpr std::array<Traits, 6> kTable = {{
+      {" bert gemma gemma2 gemma3 gemma3_text gpt_neox granite idefics3 llama llava mistral "
+       "mistral3"
+       " mixtral olmo olmo2 phi phi3 qwen2 qwen2_5_vl qwen2_vl qwen3 qwen3_5 qwen3_5_text qwen3_vl"
+       " smollm3 smolvlm t5 "},
+      {" deepseek_v2 deepseek_v3 deepseek_v32 gemma4 gemma4_text glm4_moe kimi_k2 olmoe qwen2_moe"
+       " qwen3_5_moe qwen3_5_moe_text qwen3_moe qwen3_next ",
+       Stacking::kOutputsFirst},
+      {" llama4 llama4_text ", Stacking::kInputsFirst},
+      {" qwen3_vl_moe qwen3_vl_moe_text ", Stacking::kEither},
+      {" gpt_oss ", Stacking::kInterleaved},
+      {.model_types = " decision_transformer gpt2 imagegpt openai-gpt ", .conv1d = true},
+  }};
+  const auto* found = std::ranges::find_if(kTable, [&](const Traits& traits) {
+    return absl::StrContains(traits.model_types, absl::StrCat(" ", model_type, " "));
+  });
+  return found == kTable.end() ? nullptr : found;
+}
+
 Architecture::Architecture(const Model& model)
     : model_type_(Text(Member(model.config, "model_type"))),
-      vocabulary_(Count(model.Setting("vocab_size"))) {}
+      traits_(Find(model_type_)),
+      vocabulary_(Count(model.Setting("vocab_size"))),
+      first_draft_layer_(Count(model.Setting("num_nextn_predict_layers")) > 0
+                             ? Count(model.Setting("num_hidden_layers"))
+                             : -1) {}
 
-bool Architecture::known() const {
-  return OneOf(model_type_, {"llama",     "mistral",     "mixtral",     "qwen2",    "qwen3",
-                             "qwen2_moe", "qwen3_moe",   "gemma",       "gemma2",   "gemma3_text",
-                             "phi",       "phi3",        "olmo",        "olmo2",    "granite",
-                             "smollm3",   "deepseek_v2", "deepseek_v3", "gpt_neox", "bert"});
+Stacking Architecture::stacking() const { return known() ? traits_->stacking : Stacking::kUnknown; }
+
+std::string_view Architecture::Experts(std::string_view module) {
+  const size_t place = absl::StrCat(".", module, ".").find(".experts.");
+  return place == std::string::npos ? "" : module.substr(0, place + std::size("experts") - 1);
 }
 
 std::string_view Architecture::Tower(std::string_view module) {
   for (const std::string_view part : Parts(module)) {
     if (OneOf(part, {"visual", "vision_tower", "vision_model", "multi_modal_projector",
-                     "mm_projector", "audio_tower"}))
+                     "mm_projector", "connector", "vision_encoder", "audio_tower"}))
       return part;
   }
   return {};
@@ -63,10 +97,12 @@ std::string_view Architecture::ReasonToKeep(std::string_view module, const Shape
   if (OneOf(leaf, {"conv1d", "in_proj_a", "in_proj_b", "weights_proj"}) ||
       leaf.ends_with("_latent_proj"))
     return "small gate or projection";
-  if (under({"mtp", "eh_proj"})) return "draft layer";
-  // These models store [in, out]. Others use the same names for true linear layers.
-  if (OneOf(model_type_, {"gpt2", "openai-gpt", "imagegpt", "decision_transformer"}) &&
-      OneOf(leaf, {"c_attn", "q_attn", "c_proj", "c_fc"})) {
+  int64_t layer = -1;
+  if (under({"mtp", "eh_proj"}) ||
+      (first_draft_layer_ >= 0 && parts.size() > 2 && parts[1] == "layers" &&
+       absl::SimpleAtoi(parts[2], &layer) && layer >= first_draft_layer_))
+    return "draft layer";
+  if (known() && traits_->conv1d && OneOf(leaf, {"c_attn", "q_attn", "c_proj", "c_fc"})) {
     return "Conv1D layer, which loaders do not decompress";
   }
   // A layer of a stack has a number in its name; a table with a row for each token has none.

@@ -7,8 +7,11 @@
 #include <cerrno>
 #include <cstdio>
 
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
 #include "base/status_macros.h"
 #include "client/checkpoint/dialect.h"
+#include "client/checkpoint/output_file.h"
 
 namespace quantd {
 namespace {
@@ -57,32 +60,144 @@ absl::Status SyncFolder(const fs::path& path) {
   return folder.Sync();
 }
 
+absl::Status CheckRoom(const fs::path& shown, const Workspace& workspace, const Plan& plan) {
+  const int64_t needed = plan.OutputBytes() - workspace.UsedBytes();
+  const fs::space_info space = fs::space(workspace.folder());
+  if (space.capacity == 0 || std::cmp_greater_equal(space.available, needed))
+    return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat(shown.native(), ": the output needs ", needed,
+                                                   " bytes, and ", space.available, " are free"));
+}
+
+// Gives the copy ordinary permissions, where a cache's files may be read-only.
+absl::Status AddCopy(const Workspace& workspace, const std::string& name, const fs::path& from) {
+  QD_ASSIGN_OR_RETURN(const File source, File::OpenToRead(from));
+  QD_ASSIGN_OR_RETURN(const struct stat status, source.Stat());
+  QD_ASSIGN_OR_RETURN(const File copy, File::Create(workspace.StartFile(name)));
+  std::vector<char> buffer(std::min<int64_t>(status.st_size, 1 << 20));
+  for (int64_t done = 0; done < status.st_size; done += std::ssize(buffer)) {
+    const int64_t bytes = std::min(std::ssize(buffer), status.st_size - done);
+    QD_RETURN_IF_ERROR(source.Read(done, bytes, buffer.data()));
+    QD_RETURN_IF_ERROR(copy.Write(done, bytes, buffer.data()));
+  }
+  return workspace.Commit(copy, name);
+}
+
+absl::Status AddText(const Workspace& workspace, std::string_view name, std::string_view text) {
+  QD_ASSIGN_OR_RETURN(const File file, File::Create(workspace.StartFile(std::string(name))));
+  QD_RETURN_IF_ERROR(file.Write(0, std::ssize(text), text.data()));
+  return workspace.Commit(file, std::string(name));
+}
+
 }  // namespace
+
+absl::StatusOr<JobPart> JobPart::Parse(std::string_view text) {
+  const std::pair<std::string_view, std::string_view> sides =
+      absl::StrSplit(text, absl::MaxSplits('/', 1));
+  JobPart part;
+  if (!absl::SimpleAtoi(sides.first, &part.index) || !absl::SimpleAtoi(sides.second, &part.count) ||
+      part.index < 0 || part.index >= part.count)
+    return Invalid("--shard takes I/N, with I from 0 to N-1, not \"", text, "\"");
+  return part;
+}
 
 absl::StatusOr<std::unique_ptr<Destination>> Destination::Prepare(const fs::path& path,
                                                                   const Model& source,
                                                                   const Plan& plan,
-                                                                  bool overwrite) try {
-  fs::path target = fs::weakly_canonical(fs::absolute(path));
+                                                                  const Options& options) try {
+  std::unique_ptr<Destination> self(new Destination());
+  self->options_ = options;
+  fs::path& target = self->target_ = fs::weakly_canonical(fs::absolute(path));
   if (!target.has_filename()) target = target.parent_path();
-  QD_RETURN_IF_ERROR(CheckTarget(path, target, source, plan.is_folder, overwrite));
-  fs::create_directories(target.parent_path());
-  const fs::space_info space = fs::space(target.parent_path());
-  if (space.capacity > 0 && std::cmp_less(space.available, plan.OutputBytes())) {
-    return absl::ResourceExhaustedError(absl::StrCat(path.native(), ": the output needs ",
-                                                     plan.OutputBytes(), " bytes, and ",
-                                                     space.available, " are free"));
+  const absl::Status checked = CheckTarget(path, target, source, plan.is_folder, options.overwrite);
+  if (self->PublishedByAPart()) return self;
+  QD_RETURN_IF_ERROR(checked);
+  // Parts that disagree would otherwise each remove the other's work, and none would finish.
+  if (options.part && !options.overwrite && Workspace::HasOtherJob(target, options.job)) {
+    return Invalid(path.native(),
+                   " has unfinished parts of a job with another source or other "
+                   "options; give --overwrite to discard them");
   }
-  std::unique_ptr<Destination> destination(new Destination());
-  destination->target_ = target;
-  destination->is_folder_ = plan.is_folder;
-  destination->overwrite_ = overwrite;
-  destination->hidden_ = target.parent_path() / (".quantd-partial-" + UniqueSuffix());
-  destination->folder_ = destination->hidden_ / "new";
-  fs::create_directories(destination->folder_);
-  return destination;
+  QD_ASSIGN_OR_RETURN(self->workspace_,
+                      Workspace::Open(target, options.job, options.part.has_value()));
+  if (const absl::Status room = CheckRoom(path, self->workspace_, plan); !room.ok()) {
+    self->Abandon(true);
+    return room;
+  }
+  return self;
 } catch (const fs::filesystem_error& error) {
   return ErrnoStatus(error.code().value(), path);
+}
+
+fs::path Destination::MarkPath() const { return Workspace::Prefix(target_).native() + ".done"; }
+
+// Ties this job to one writing of a folder's config, so that it is void once that is replaced.
+std::string Destination::Mark(const fs::path& folder) const {
+  struct stat status{};
+  stat((folder / kConfigName).c_str(), &status);
+  return Dump(
+      Config{{"version", 1}, {"job", options_.job}, {"config_modified_ns", ModifiedNs(status)}});
+}
+
+bool Destination::PublishedByAPart() const {
+  return options_.part && ReadFile(MarkPath(), 4096).value_or("") == Mark(target_);
+}
+
+absl::Status Destination::Complete(const Plan& plan, const Model& source) const {
+  for (const fs::path& name : source.side_files) {
+    // That one describes the source's quantization.
+    if (name != kModelOptConfigName)
+      QD_RETURN_IF_ERROR(AddCopy(workspace_, name, source.path / name));
+  }
+  for (const auto& [name, config] : plan.other_configs)
+    QD_RETURN_IF_ERROR(AddText(workspace_, name, DumpConfig(config)));
+  Json index = {{"metadata", {{"total_size", plan.OutputBytes()}}}};
+  const std::vector<std::span<const Step>> files = plan.Files();
+  for (size_t i = 0; i < files.size(); ++i) {
+    for (const Step& step : files[i]) {
+      for (const TensorEntry& tensor : step.Written())
+        index["weight_map"][tensor.name] = OutputName(i, files.size());
+    }
+  }
+  QD_RETURN_IF_ERROR(AddText(workspace_, kIndexName, Dump(index)));
+  QD_RETURN_IF_ERROR(AddText(workspace_, kConfigName, DumpConfig(plan.config)));
+  return options_.part ? ReplaceFile(MarkPath(), Mark(workspace_.output())) : absl::OkStatus();
+}
+
+absl::Status Destination::MoveIntoPlace(bool is_folder) const {
+  QD_RETURN_IF_ERROR(SyncFolder(workspace_.output()));
+  const fs::path finished =
+      is_folder ? workspace_.output() : workspace_.output() / OutputName(0, 1);
+  const fs::path old = workspace_.folder() / ("old-" + UniqueSuffix());
+  // rename replaces a file or an empty folder, and refuses a folder with anything in it.
+  const bool set_aside =
+      is_folder && options_.overwrite && std::rename(target_.c_str(), old.c_str()) == 0;
+  if (!is_folder && !options_.overwrite && access(target_.c_str(), F_OK) == 0)
+    return ErrnoStatus(EEXIST, target_);
+  if (std::rename(finished.c_str(), target_.c_str()) == 0) return SyncFolder(target_.parent_path());
+  const absl::Status status = ErrnoStatus(errno, target_);
+  if (!set_aside || std::rename(old.c_str(), target_.c_str()) == 0) return status;
+  return absl::InternalError(
+      absl::StrCat(status.message(), "; what was there is now in ", old.native()));
+}
+
+absl::StatusOr<bool> Destination::Publish(const Plan& plan, const Model& source) {
+  File turn = workspace_.LockOutput();
+  const bool first = !PublishedByAPart();
+  if (first) {
+    if (plan.is_folder) QD_RETURN_IF_ERROR(Complete(plan, source));
+    QD_RETURN_IF_ERROR(MoveIntoPlace(plan.is_folder));
+  }
+  turn = File();
+  workspace_.Remove();
+  return first;
+}
+
+bool Destination::Abandon(bool rerun_may_help) {
+  const bool finished = workspace_.HasFinishedFiles();
+  if (!PublishedByAPart() && (options_.part || (rerun_may_help && finished))) return finished;
+  workspace_.Remove();
+  return false;
 }
 
 absl::Status CheckReportPath(const fs::path& report, const Model& source,
@@ -96,27 +211,6 @@ absl::Status CheckReportPath(const fs::path& report, const Model& source,
   if (Within(path, fs::weakly_canonical(fs::absolute(destination / "x")).parent_path()))
     return Invalid("--report ", report.native(), " must be outside the output");
   return fs::is_directory(path.parent_path()) ? absl::OkStatus() : ErrnoStatus(ENOENT, report);
-}
-
-Destination::~Destination() {
-  std::error_code ignored;
-  fs::remove_all(hidden_, ignored);
-}
-
-absl::Status Destination::Publish() {
-  QD_RETURN_IF_ERROR(SyncFolder(folder_));
-  const fs::path finished = is_folder_ ? folder_ : folder_ / kLoneFile;
-  const fs::path old = hidden_ / "old";
-  // rename replaces a file or an empty folder, and refuses a folder with anything in it.
-  const bool set_aside = is_folder_ && overwrite_ && std::rename(target_.c_str(), old.c_str()) == 0;
-  if (!is_folder_ && !overwrite_ && access(target_.c_str(), F_OK) == 0)
-    return ErrnoStatus(EEXIST, target_);
-  if (std::rename(finished.c_str(), target_.c_str()) == 0) return SyncFolder(target_.parent_path());
-  const absl::Status status = ErrnoStatus(errno, target_);
-  if (!set_aside || std::rename(old.c_str(), target_.c_str()) == 0) return status;
-  hidden_.clear();
-  return absl::InternalError(
-      absl::StrCat(status.message(), "; what was there is now in ", old.native()));
 }
 
 }  // namespace quantd

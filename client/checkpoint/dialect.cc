@@ -17,6 +17,12 @@ std::vector<std::string> Texts(const Config& list) {
   return texts;
 }
 
+bool MatchesAny(const std::vector<std::string>& globs, const std::string& module) {
+  return std::ranges::any_of(globs, [&](const std::string& glob) {
+    return fnmatch(glob.c_str(), module.c_str(), 0) == 0;
+  });
+}
+
 absl::StatusOr<Storage> StoreFp8(Format format) {
   if (!format.is<Fp8Block>()) return Invalid("the fp8 dialect holds only fp8-block");
   // It multiplies, despite its name.
@@ -89,10 +95,33 @@ absl::StatusOr<Declared> ReadModelOpt(const Config& quantization) {
                    "\", and quantd reads only NVFP4 and W4A16_NVFP4");
   const std::vector<std::string> kept =
       Texts(Member(quantization, quantization.contains("ignore") ? "ignore" : "exclude_modules"));
-  return Declared{*StoreModelOpt(FormatOf<NvFp4>()), [kept](const std::string& module) {
-                    return std::ranges::none_of(kept, [&](const std::string& glob) {
-                      return fnmatch(glob.c_str(), module.c_str(), 0) == 0;
-                    });
+  return Declared{*StoreModelOpt(FormatOf<NvFp4>()),
+                  [kept](const std::string& module) { return !MatchesAny(kept, module); }};
+}
+
+absl::StatusOr<Storage> StoreGptOss(Format format) {
+  if (!format.is<MxFp4>()) return Invalid("the mxfp4 dialect holds only mxfp4");
+  return Storage{.format = format,
+                 .data = "_blocks",
+                 .data_type = "U8",
+                 .scale = "_scales",
+                 .scale_type = "U8",
+                 .stacks = true};
+}
+
+Config DescribeGptOss(Format /*format*/, const Selection& selection,
+                      std::map<std::string, Config>& /*files*/) {
+  std::vector<std::string> kept = {"model.layers.*.self_attn", "model.layers.*.mlp.router",
+                                   "model.embed_tokens", "lm_head"};
+  std::ranges::copy_if(selection.kept, std::back_inserter(kept),
+                       [](const std::string& module) { return module.ends_with(".experts"); });
+  return {{"quant_method", "mxfp4"}, {"modules_to_not_convert", kept}};
+}
+
+absl::StatusOr<Declared> ReadGptOss(const Config& quantization) {
+  const std::vector<std::string> kept = Texts(Member(quantization, "modules_to_not_convert"));
+  return Declared{*StoreGptOss(FormatOf<MxFp4>()), [kept](const std::string& module) {
+                    return module.ends_with(".experts") && !MatchesAny(kept, module);
                   }};
 }
 
@@ -104,12 +133,14 @@ bool HasModelOptFile(const Model& model) {
 
 const Dialect kDeepSeekFp8 = {"fp8", StoreFp8, DescribeFp8, ReadFp8};
 const Dialect kModelOpt = {"modelopt", StoreModelOpt, DescribeModelOpt, ReadModelOpt};
+const Dialect kGptOss = {"mxfp4", StoreGptOss, DescribeGptOss, ReadGptOss};
 
 absl::StatusOr<const Dialect*> FindDialect(std::string_view name) {
-  for (const Dialect* dialect : {&kCompressedTensors, &kDeepSeekFp8, &kModelOpt}) {
+  for (const Dialect* dialect : {&kCompressedTensors, &kDeepSeekFp8, &kModelOpt, &kGptOss}) {
     if (dialect->name == name) return dialect;
   }
-  return Invalid("unknown dialect \"", name, "\"; quantd has compressed-tensors, fp8 and modelopt");
+  return Invalid("unknown dialect \"", name,
+                 "\"; quantd has compressed-tensors, fp8, modelopt and mxfp4");
 }
 
 bool DeclaresQuantization(const Model& model) {

@@ -27,6 +27,9 @@ struct Storage {
   std::string global_scale;
   Shape global_scale_shape;
   bool global_scale_divides = false;
+  // gpt-oss's way: only stacks of experts are quantized, and they stay stacks. A stack [E,K,N] has
+  // data [E,N,K/32,16] and scales [E,N,K/32], whose names follow its own.
+  bool stacks = false;
 };
 
 // What a checkpoint's config says.
@@ -57,7 +60,7 @@ struct Dialect {
   absl::StatusOr<Declared> (*read)(const Config& quantization);
 };
 
-extern const Dialect kCompressedTensors, kDeepSeekFp8, kModelOpt;
+extern const Dialect kCompressedTensors, kDeepSeekFp8, kModelOpt, kGptOss;
 
 absl::StatusOr<const Dialect*> FindDialect(std::string_view name);
 

@@ -23,6 +23,8 @@ struct Shard {
 struct SourceTensor {
   const Shard* shard = nullptr;
   const TensorEntry* entry = nullptr;
+  // Owns `entry` if that is a part of a stored tensor, and not in the shard's header.
+  std::shared_ptr<const TensorEntry> part;
 
   explicit operator bool() const { return entry != nullptr; }
   const TensorEntry* operator->() const { return entry; }

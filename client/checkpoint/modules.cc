@@ -8,6 +8,8 @@
 namespace quantd {
 namespace {
 
+constexpr int64_t kStackBlockBytes = 16;
+
 Shape ScaleShape(const Cast& cast) {
   const Extent extent = cast.ExtentOf(kScale);
   if (cast.kernel.format.is<Fp8Tensor>()) return {1};
@@ -59,6 +61,47 @@ absl::StatusOr<Step> DequantizeStep(const Model& model, const std::string& modul
   return step;
 }
 
+absl::StatusOr<Step> DequantizeStack(const Model& model, const std::string& name,
+                                     const Storage& storage, DType dtype) {
+  Step step{.name = name};
+  const SourceTensor data = step.inputs[kData] = model.Find(name + storage.data);
+  const Shape& shape = data->shape;
+  if (shape.size() != 4 || shape[3] != kStackBlockBytes || data->bytes == 0)
+    return Invalid("tensor ", data->name, " is ", ShapeText(shape), ", not [E,N,K/32,16]");
+  const int64_t columns = shape[2] * storage.format->region_columns;
+  step.cast = {{Op::kDequantize, storage.format, dtype},
+               Window::Whole(shape[0] * shape[1], columns)};
+  QD_RETURN_IF_ERROR(About("tensor " + data->name, step.cast->Check()));
+  QD_ASSIGN_OR_RETURN(step.inputs[kScale], Expect(model, name + storage.scale, storage.scale_type,
+                                                  {shape[0], shape[1], shape[2]}));
+  step.outputs[kValues] = Entry(name, ContainerType(dtype), {shape[0], columns, shape[1]});
+  step.transposed_rows = shape[1];
+  return step;
+}
+
+Step QuantizeStack(const Step& wide, const Storage& storage) {
+  const TensorEntry& stack = wide.outputs[kValues];
+  const Shape& shape = stack.shape;
+  Step step{
+      .name = stack.name,
+      .cast = Cast{{Op::kQuantize, storage.format, WideType(stack.dtype).value_or(DType::kF32)},
+                   Window::Whole(shape[0] * shape[2], shape[1])},
+      .source = wide.cast,
+      .inputs = wide.inputs,
+      .transposed_rows = wide.cast ? 0 : shape[2]};
+  const int64_t blocks = shape[1] / storage.format->region_columns;
+  step.outputs[kData] = Entry(stack.name + storage.data, storage.data_type,
+                              {shape[0], shape[2], blocks, kStackBlockBytes});
+  step.outputs[kScale] =
+      Entry(stack.name + storage.scale, storage.scale_type, {shape[0], shape[2], blocks});
+  return step;
+}
+
+// What the names of a quantized weight's tensors start with.
+std::string StemOf(const std::string& tensor, const Storage& storage) {
+  return tensor.substr(0, tensor.rfind(storage.stacks ? '_' : '.'));
+}
+
 bool EndsWithAny(std::string_view name, std::initializer_list<std::string_view> suffixes) {
   return std::ranges::any_of(
       suffixes, [&](std::string_view suffix) { return !suffix.empty() && name.ends_with(suffix); });
@@ -67,6 +110,7 @@ bool EndsWithAny(std::string_view name, std::initializer_list<std::string_view> 
 }  // namespace
 
 Step QuantizeStep(const Step& wide, const Storage& storage) {
+  if (storage.stacks) return QuantizeStack(wide, storage);
   const TensorEntry& weight = wide.outputs[kValues];
   const std::string module(ModuleOf(weight.name));
   const std::string scale_type = storage.scale_type.empty() ? weight.dtype : storage.scale_type;
@@ -79,6 +123,8 @@ Step QuantizeStep(const Step& wide, const Storage& storage) {
             .cast = cast,
             .source = wide.cast,
             .inputs = wide.inputs,
+            .values_pitch = wide.values_pitch,
+            .transposed_rows = wide.transposed_rows,
             .global_scale_divides = storage.global_scale_divides,
             .fused_set = wide.fused_set};
   step.outputs[kData] = Entry(module + storage.data, storage.data_type,
@@ -94,18 +140,20 @@ absl::StatusOr<std::vector<Step>> RestoringSteps(const Model& model, const Stora
   std::vector<Step> steps;
   Faults faults;
   for (const auto& [name, tensor] : model.tensors) {
-    const std::string module(ModuleOf(name));
+    const std::string module = StemOf(name, storage);
     const SourceTensor data = model.Find(module + storage.data);
     const bool quantized = data && data->dtype == storage.data_type;
     if (quantized && tensor.entry == data.entry) {
-      absl::StatusOr<Step> step = DequantizeStep(model, module, storage, dtype);
+      absl::StatusOr<Step> step =
+          (storage.stacks ? DequantizeStack : DequantizeStep)(model, module, storage, dtype);
       faults.Add(step.status());
       if (step.ok()) steps.push_back(*std::move(step));
     } else if (EndsWithAny(name, {storage.scale, storage.global_scale, ".weight_zero_point",
                                   ".weight_shape"})) {
       if (!quantized) faults.Add(Invalid("tensor ", name, " has no quantized weight beside it"));
     } else if (tensor->dtype.starts_with("F8") ||
-               EndsWithAny(name, {"_packed", "weight_scale", "weight_scale_2", "_scale_inv"})) {
+               EndsWithAny(name, {"_packed", "_proj_blocks", ".blocks", "weight_scale",
+                                  "weight_scale_2", "_scale_inv"})) {
       faults.Add(
           Invalid("tensor ", name, " is quantized in a way that the config does not describe"));
     } else if (!EndsWithAny(name, {".input_scale", ".input_global_scale", ".input_zero_point",

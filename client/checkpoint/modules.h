@@ -18,8 +18,8 @@ inline bool IsMatrixWeight(const TensorEntry& tensor) {
   return tensor.shape.size() == 2 && tensor.name.ends_with(".weight");
 }
 
-// Quantizes what `wide` would write, which is a matrix whose shape suits the format. `wide` is a
-// copy, or a dequantize to BF16.
+// Quantizes what `wide` would write, which is a matrix or a stack whose shape suits the storage.
+// `wide` is a copy, or a dequantize to BF16.
 Step QuantizeStep(const Step& wide, const Storage& storage);
 
 // The steps that restore every tensor of a quantized checkpoint.

@@ -4,14 +4,46 @@
 #include <set>
 #include <utility>
 
+#include "base/hash.h"
 #include "base/status_macros.h"
+#include "kernels/names.h"
 
 namespace quantd {
 namespace {
 
 // Writers of one file take turns, so a checkpoint is cut into enough files to write at once.
-constexpr int64_t kWantedFiles = 16;
+constexpr int64_t kWantedFiles = 32;
 constexpr int64_t kMinFileBytes = 256'000'000, kMaxFileBytes = 5'000'000'000;
+
+// Raise it with any change to the bytes that a cast gives, so that no job mixes old files and new.
+constexpr int kArithmeticVersion = 1;
+
+// Hugging Face's cache names a file by its SHA-256, so each host's own download is the same source.
+std::string Identity(const Shard& shard) {
+  const std::filesystem::path& path = shard.file.path();
+  const std::string name = path.filename();
+  const bool hashed = name.size() == 64 && path.parent_path().filename() == "blobs";
+  return hashed ? name : absl::StrCat(name, "@", shard.modified_ns);
+}
+
+std::string Describe(const Step& step) {
+  std::string text =
+      absl::StrCat(step.fused_set, " ", step.values_pitch, " ", step.transposed_rows);
+  for (const std::optional<Cast>& cast : {step.cast, step.source}) {
+    if (!cast) continue;
+    const CastOptions& options = cast->options;
+    absl::StrAppend(&text, " ", NameOf(cast->kernel.format), " ", options.swizzled, " ",
+                    options.stochastic_seed ? absl::StrCat(*options.stochastic_seed) : "-", " ",
+                    BitsOf(options.global_scale.value_or(0)));
+  }
+  for (const SourceTensor& input : step.inputs) {
+    if (input)
+      absl::StrAppend(&text, " <", Identity(*input.shard), "+", input->offset, input->dtype);
+  }
+  for (const TensorEntry& output : step.Written())
+    absl::StrAppend(&text, " >", output.name, " ", output.dtype, ShapeText(output.shape));
+  return text;
+}
 
 }  // namespace
 
@@ -78,17 +110,39 @@ absl::Status Plan::CheckNames() const {
   return absl::OkStatus();
 }
 
-std::vector<std::vector<size_t>> Plan::Files() const {
-  const int64_t most = std::clamp(OutputBytes() / kWantedFiles, kMinFileBytes, kMaxFileBytes);
-  std::vector<std::vector<size_t>> files(1);
+std::vector<std::span<const Step>> Plan::Files() const {
+  if (!is_folder) return {steps};
+  return CutSteps(steps, &Step::OutputBytes,
+                  max_file_bytes > 0
+                      ? max_file_bytes
+                      : std::clamp(OutputBytes() / kWantedFiles, kMinFileBytes, kMaxFileBytes));
+}
+
+std::string Plan::Fingerprint() const {
+  std::string text = absl::StrCat(kArithmeticVersion, DumpConfig(config), Dump(Json(metadata)));
+  for (const std::span<const Step> file : Files()) {
+    absl::StrAppend(&text, "\nfile");
+    for (const Step& step : file) absl::StrAppend(&text, "\n", Describe(step));
+  }
+  return Digest(text);
+}
+
+std::vector<std::span<const Step>> CutSteps(std::span<const Step> steps,
+                                            int64_t (Step::*size)() const, int64_t most) {
+  std::vector<std::span<const Step>> runs;
+  size_t first = 0;
   int64_t bytes = 0;
   for (size_t i = 0; i < steps.size(); ++i) {
-    if (is_folder && bytes > 0 && bytes + steps[i].OutputBytes() > most)
-      files.emplace_back(), bytes = 0;
-    files.back().push_back(i);
-    bytes += steps[i].OutputBytes();
+    const int64_t more = (steps[i].*size)();
+    if (bytes > 0 && bytes + more > most &&
+        (steps[i].fused_set.empty() || steps[i].fused_set != steps[i - 1].fused_set)) {
+      runs.push_back(steps.subspan(first, i - first));
+      first = i, bytes = 0;
+    }
+    bytes += more;
   }
-  return files;
+  runs.push_back(steps.subspan(first));
+  return runs;
 }
 
 }  // namespace quantd

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include <span>
 #include "client/checkpoint/model.h"
 #include "kernels/cast.h"
 
@@ -24,6 +25,8 @@ struct Step {
   PerPart<SourceTensor> inputs;
   // One with no dtype is not written. F32 scales may be stored as BF16 or F16.
   PerPart<TensorEntry> outputs;
+  // How the file holds the wide values, whether they are read or written. See Place.
+  int64_t values_pitch = 0, transposed_rows = 0;
   TensorEntry global_scale;
   // The stored global scale is 1/g.
   bool global_scale_divides = false;
@@ -51,6 +54,8 @@ struct Plan {
   // Whether a NaN or an infinity is an error, and whether the error of each cast is measured.
   bool weights = false;
   std::vector<std::string> warnings;
+  // Zero lets the output's size choose.
+  int64_t max_file_bytes = 0;
 
   int64_t InputBytes() const;
   int64_t OutputBytes() const;
@@ -58,9 +63,17 @@ struct Plan {
   std::set<const Shard*> Shards() const;
   // Refuses two outputs of one name.
   absl::Status CheckNames() const;
-  // The indices of the steps of each output file.
-  std::vector<std::vector<size_t>> Files() const;
+  // The steps of each output file.
+  std::vector<std::span<const Step>> Files() const;
+  // Equal for two plans only if they write the same bytes: it covers the steps, the source's files
+  // and the version of the arithmetic.
+  std::string Fingerprint() const;
 };
+
+// Cuts `steps` into runs of at most `most` bytes, as `size` counts them. A run is longer only to
+// hold one step, or neighbours that are fused.
+std::vector<std::span<const Step>> CutSteps(std::span<const Step> steps,
+                                            int64_t (Step::*size)() const, int64_t most);
 
 // An entry whose size follows from a type and shape that are known to be sound.
 TensorEntry Entry(std::string name, std::string dtype, Shape shape);

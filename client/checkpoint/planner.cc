@@ -4,77 +4,16 @@
 #include <map>
 #include <set>
 
-#include "absl/strings/strip.h"
 #include "base/status_macros.h"
 #include "client/checkpoint/architecture.h"
 #include "client/checkpoint/cast_file.h"
+#include "client/checkpoint/chooser.h"
 #include "client/checkpoint/modules.h"
 #include "client/checkpoint/selection.h"
 #include "kernels/names.h"
-#include "re2/re2.h"
 
 namespace quantd {
 namespace {
-
-// The user's --skip patterns, and which of them have matched.
-class SkipList {
- public:
-  static absl::StatusOr<SkipList> Parse(const std::vector<std::string>& patterns) {
-    SkipList list;
-    for (const std::string& text : patterns) {
-      const std::string regex =
-          text.starts_with("re:")
-              ? text.substr(3)
-              : RE2::QuoteMeta(absl::StripSuffix(text, ".weight")) + R"((\.|$))";
-      const Pattern& pattern =
-          list.patterns_.emplace_back(text, std::make_unique<RE2>(regex, RE2::Quiet));
-      if (!pattern.regex->ok()) return Invalid("--skip ", text, ": ", pattern.regex->error());
-    }
-    return list;
-  }
-
-  bool Covers(std::string_view module) {
-    bool covered = false;
-    for (Pattern& pattern : patterns_) {
-      if (std::string_view rest = module; RE2::Consume(&rest, *pattern.regex))
-        covered = pattern.used = true;
-    }
-    return covered;
-  }
-
-  void WarnOfUnused(std::vector<std::string>& warnings) const {
-    for (const Pattern& pattern : patterns_) {
-      if (!pattern.used)
-        warnings.push_back(absl::StrCat("--skip ", pattern.text, " matches no module"));
-    }
-  }
-
- private:
-  struct Pattern {
-    std::string text;
-    std::unique_ptr<RE2> regex;
-    bool used = false;
-  };
-  std::vector<Pattern> patterns_;
-};
-
-std::string ReasonToKeep(const TensorEntry& tensor, Format format, const Architecture& architecture,
-                         SkipList& skip) {
-  const std::string_view module = ModuleOf(tensor.name);
-  const bool skipped = skip.Covers(module);
-  if (tensor.shape.size() < 2) return "norm, bias or other vector";
-  if (!WideType(tensor.dtype)) return "not BF16, F16 or F32";
-  if (tensor.shape.size() == 3 && tensor.name.find("expert") != std::string::npos)
-    return "experts stacked in one 3-D tensor";
-  if (!IsMatrixWeight(tensor) || tensor.bytes == 0) return "not a linear layer's weight";
-  if (const std::string_view reason = architecture.ReasonToKeep(module, tensor.shape);
-      !reason.empty())
-    return std::string(reason);
-  if (skipped) return "named by --skip";
-  if (!format->ragged && tensor.shape[1] % format->region_columns != 0)
-    return absl::StrCat("columns are not a multiple of ", format->region_columns);
-  return "";
-}
 
 // A plan that writes the model unquantized.
 absl::StatusOr<Plan> PlanWide(const Model& model, DType dtype) {
@@ -84,7 +23,7 @@ absl::StatusOr<Plan> PlanWide(const Model& model, DType dtype) {
   if (!DeclaresQuantization(model)) {
     for (const auto& [name, tensor] : model.tensors) {
       if (IsCastFile(model) || tensor->dtype.starts_with("F8") ||
-          name.ends_with(".weight_packed")) {
+          name.ends_with(".weight_packed") || name.ends_with("_proj_blocks")) {
         return Invalid(model.path.native(),
                        " is quantized already, and has no config that says how");
       }
@@ -102,9 +41,27 @@ absl::StatusOr<Plan> PlanWide(const Model& model, DType dtype) {
 }
 
 void WarnOfLoaders(Plan& plan, const Target& target) {
-  const bool experts = std::ranges::any_of(plan.steps, [](const Step& step) {
-    return step.Quantizes() && step.name.find(".experts.") != std::string::npos;
-  });
+  // For each layer's experts, the fates that they meet.
+  std::map<std::string_view, std::set<bool>> layers;
+  for (const Step& step : plan.steps) {
+    const std::string_view layer = Architecture::Experts(step.name);
+    if (!layer.empty() && (step.Quantizes() || IsMatrixWeight(step.outputs[kValues])))
+      layers[layer].insert(step.Quantizes());
+  }
+  const auto mixed =
+      std::ranges::find_if(layers, [](const auto& layer) { return layer.second.size() > 1; });
+  if (mixed != layers.end()) {
+    plan.warnings.push_back(
+        absl::StrCat("only a part of ", mixed->first,
+                     " is quantized, and engines run a layer's experts in one format"));
+  }
+  if (std::ranges::count(plan.steps, kOwnDialectOnly, &Step::reason) > 0) {
+    plan.warnings.emplace_back(
+        "the experts stay unquantized: loaders take gpt-oss's only as "
+        "--format mxfp4 --dialect mxfp4");
+  }
+  const bool experts =
+      std::ranges::any_of(layers, [](const auto& layer) { return layer.second.contains(true); });
   if (experts && target.dialect == &kCompressedTensors && target.storage.format->has_global_scale) {
     plan.warnings.emplace_back(
         "transformers ignores the global scales of nvfp4 experts, and loads WRONG weights without "
@@ -136,23 +93,12 @@ absl::StatusOr<Plan> PlanQuantize(const Model& model, const Target& target,
                                   const std::set<std::string>& too_lossy) {
   const Format format = target.storage.format;
   const Architecture architecture(model);
-  QD_ASSIGN_OR_RETURN(SkipList skip_list, SkipList::Parse(skip));
   QD_ASSIGN_OR_RETURN(Plan plan, PlanWide(model, DType::kBf16));
 
-  std::set<std::string> kept_sets;
-  for (Step& step : plan.steps) {
-    step.reason = too_lossy.contains(step.name)
-                      ? "below --min-sqnr"
-                      : ReasonToKeep(step.outputs[kValues], format, architecture, skip_list);
-    if (IsMatrixWeight(step.outputs[kValues]))
-      step.fused_set = Architecture::FusedSet(ModuleOf(step.name));
-    if (!step.reason.empty() && !step.fused_set.empty()) kept_sets.insert(step.fused_set);
-  }
-  for (Step& step : plan.steps) {
-    if (step.reason.empty() && kept_sets.contains(step.fused_set))
-      step.reason = "fused with a layer that is kept";
-    if (step.reason.empty()) step = QuantizeStep(step, target.storage);
-  }
+  if (target.storage.stacks && architecture.stacking() != Stacking::kInterleaved)
+    return Invalid(
+        "the mxfp4 dialect is for model_type gpt_oss; for others use compressed-tensors");
+  QD_RETURN_IF_ERROR(ChooseWeights(model, architecture, target.storage, skip, too_lossy, plan));
   if (std::ranges::none_of(plan.steps, &Step::Quantizes)) {
     const auto largest = std::ranges::max_element(plan.steps, {}, [](const Step& step) {
       return std::pair(step.reason != "embedding" && step.reason != "output head",
@@ -167,7 +113,6 @@ absl::StatusOr<Plan> PlanQuantize(const Model& model, const Target& target,
 
   const Selection selection = SelectionOf(plan.steps);
   WarnOfLoaders(plan, target);
-  skip_list.WarnOfUnused(plan.warnings);
   if (model.config.is_null()) {
     plan.warnings.emplace_back(
         "the source has no config.json, so the output's holds only quantization_config");

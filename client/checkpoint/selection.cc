@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/checkpoint/architecture.h"
+#include "client/checkpoint/experts.h"
 #include "client/checkpoint/modules.h"
 #include "re2/re2.h"
 
@@ -32,6 +33,7 @@ Selection SelectionOf(const std::vector<Step>& steps) {
     const std::string_view module = ModuleOf(step.name);
     if (!step.Quantizes()) {
       if (IsMatrixWeight(step.outputs[kValues])) kept.emplace(module);
+      if (IsExpertStack(step.outputs[kValues])) kept.emplace(Architecture::Experts(module));
       continue;
     }
     selection.whole_groups &=
@@ -53,7 +55,8 @@ Selection SelectionOf(const std::vector<Step>& steps) {
       const std::string_view ending =
           shorter.empty() || quantized_endings.contains(shorter) ? module : shorter;
       if (!quantized_endings.contains(ending))
-        patterns.insert(absl::StrCat(R"((.*\.)?)", RE2::QuoteMeta(ending), "$"));
+        patterns.insert(absl::StrCat(R"((.*\.)?)", RE2::QuoteMeta(ending),
+                                     module.ends_with(".experts") ? R"((\.|$))" : "$"));
     }
   }
   selection.kept.assign(kept.begin(), kept.end());

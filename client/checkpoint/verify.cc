@@ -6,6 +6,7 @@
 
 #include "base/status_macros.h"
 #include "client/checkpoint/architecture.h"
+#include "client/checkpoint/experts.h"
 #include "client/checkpoint/modules.h"
 
 namespace quantd {
@@ -45,7 +46,7 @@ void CheckFusedSets(const std::vector<Step>& steps, std::vector<std::string>& fa
 
 void CheckSelection(const Step& step, const Declared& declared, const Architecture& architecture,
                     std::vector<std::string>& faults) {
-  if (!IsMatrixWeight(step.outputs[kValues])) return;
+  if (!step.cast && !IsMatrixWeight(step.outputs[kValues])) return;
   const std::string module(ModuleOf(step.name));
   // The layers that are usually kept need not be linear ones, so they need not be listed.
   const bool linear = architecture.ReasonToKeep(module, step.outputs[kValues].shape).empty();
@@ -55,6 +56,18 @@ void CheckSelection(const Step& step, const Declared& declared, const Architectu
     faults.push_back(module + " is not quantized, and the config says that it is");
 }
 
+// The matrices in the model's stacks of experts, by the names that they are quantized under.
+std::map<std::string, Step> SplitStacks(const Model& model) {
+  const Architecture architecture(model);
+  std::map<std::string, Step> parts;
+  for (const auto& [name, tensor] : model.tensors) {
+    if (!IsExpertStack(*tensor.entry)) continue;
+    for (const Step& part : SplitExperts(model, architecture, tensor).value_or(std::vector<Step>()))
+      parts[part.name] = part;
+  }
+  return parts;
+}
+
 }  // namespace
 
 absl::StatusOr<Verdict> Verify(const Model& model, const Model* originals) {
@@ -62,6 +75,8 @@ absl::StatusOr<Verdict> Verify(const Model& model, const Model* originals) {
   QD_ASSIGN_OR_RETURN(std::vector<Step> steps,
                       RestoringSteps(model, declared.storage, DType::kBf16));
   const Architecture architecture(model);
+  const auto experts =
+      originals == nullptr ? std::map<std::string, Step>() : SplitStacks(*originals);
   Verdict verdict;
   for (const std::string& name : model.misfiled)
     verdict.faults.push_back("the index does not give the file that holds " + name);
@@ -74,7 +89,12 @@ absl::StatusOr<Verdict> Verify(const Model& model, const Model* originals) {
       verdict.faults.push_back(
           absl::StrCat(step.inputs[kScale]->name, " has NaN, infinite or negative scales: ", bad));
     if (originals != nullptr) {
-      const SourceTensor original = step.inputs[kValues] = originals->Find(step.name);
+      SourceTensor& original = step.inputs[kValues] = originals->Find(step.name);
+      if (const auto expert = experts.find(step.name); expert != experts.end()) {
+        original = expert->second.inputs[kValues];
+        step.values_pitch = expert->second.values_pitch;
+        step.transposed_rows = expert->second.transposed_rows;
+      }
       if (!original || !WideType(original->dtype) ||
           original->shape != step.outputs[kValues].shape) {
         verdict.faults.push_back(absl::StrCat(originals->path.native(), " has no unquantized ",

@@ -22,7 +22,8 @@ struct CommonFlags {
 struct ConvertFlags {
   std::string source, destination;
   bool overwrite = false, dry_run = false;
-  std::string report;
+  std::string report, shard;
+  int64_t max_file_bytes = 0;
   std::string format, dtype;
   std::string dialect = "compressed-tensors";
   std::optional<double> min_sqnr;

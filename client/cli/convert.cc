@@ -5,6 +5,7 @@
 #include <iostream>
 #include <set>
 
+#include "base/hash.h"
 #include "base/status_macros.h"
 #include "client/checkpoint/cast_file.h"
 #include "client/checkpoint/destination.h"
@@ -47,9 +48,9 @@ absl::StatusOr<std::set<std::string>> FindTooLossy(const Plan& plan, const Clien
                                                    double min_sqnr) {
   Plan casts = plan;
   std::erase_if(casts.steps, [](const Step& step) { return !step.Quantizes(); });
-  ProgressBar bar(WorkBytes(casts));
+  ProgressBar bar(WorkBytes(casts.steps));
   QD_ASSIGN_OR_RETURN(const std::vector<CastError> errors,
-                      MeasurePlan(casts, client, Showing(bar)));
+                      Pipeline(casts, client, Showing(bar)).Measure());
   std::set<std::string> names;
   for (size_t i = 0; i < errors.size(); ++i) {
     if (errors[i].SqnrDb() < min_sqnr) names.insert(casts.steps[i].name);
@@ -57,27 +58,48 @@ absl::StatusOr<std::set<std::string>> FindTooLossy(const Plan& plan, const Clien
   return names;
 }
 
-absl::Status CarryOut(const CommonFlags& common, const ConvertFlags& flags, const Model& model,
-                      const Planner& planner, Summary& summary) {
-  const auto start = std::chrono::steady_clock::now();
-  CatchInterrupts();
-  QD_ASSIGN_OR_RETURN(const auto destination, Destination::Prepare(flags.destination, model,
-                                                                   summary.plan, flags.overwrite));
+absl::Status Write(const CommonFlags& common, const ConvertFlags& flags, const Model& model,
+                   const Planner& planner, Destination& destination, Summary& summary) {
   std::vector<std::string> roots = ReadOnlyRoots(summary.plan);
-  roots.push_back(destination->folder());
+  roots.push_back(destination.workspace().folder());
   QD_ASSIGN_OR_RETURN(const Daemons daemons, Daemons::Open(common.daemons, roots));
+  summary.devices = daemons.DescribeDevices();
   if (flags.min_sqnr) {
     QD_ASSIGN_OR_RETURN(const auto too_lossy,
                         FindTooLossy(summary.plan, daemons.client, *flags.min_sqnr));
     QD_ASSIGN_OR_RETURN(summary.plan, planner(model, too_lossy));
   }
-  ProgressBar bar(WorkBytes(summary.plan));
-  QD_ASSIGN_OR_RETURN(summary.outcome, RunPlan(summary.plan, model, destination->folder(),
-                                               daemons.client, Showing(bar)));
-  QD_RETURN_IF_ERROR(destination->Publish());
-  summary.devices = daemons.DescribeDevices();
-  summary.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  Runner runner(summary.plan, model, destination);
+  ProgressBar bar(runner.WorkLeft());
+  QD_ASSIGN_OR_RETURN(summary.outcome, runner.Run(daemons.client, Showing(bar)));
   return absl::OkStatus();
+}
+
+absl::Status CarryOut(const CommonFlags& common, const ConvertFlags& flags, const Model& model,
+                      const Planner& planner, Summary& summary) {
+  const auto start = std::chrono::steady_clock::now();
+  CatchInterrupts();
+  const Destination::Options options{
+      flags.overwrite, summary.part,
+      Digest(absl::StrCat(summary.plan.Fingerprint(), " ", flags.min_sqnr.value_or(0)))};
+  QD_ASSIGN_OR_RETURN(const auto destination,
+                      Destination::Prepare(flags.destination, model, summary.plan, options));
+  absl::Status status = destination->PublishedByAPart()
+                            ? absl::AlreadyExistsError("")
+                            : Write(common, flags, model, planner, *destination, summary);
+  summary.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  if (status.ok()) return status;
+  if (interrupted) status = absl::CancelledError("interrupted");
+  const bool kept = destination->Abandon(!absl::IsInvalidArgument(status));
+  // A part that is run again, or twice at once, may find that the others have finished the job.
+  if (destination->PublishedByAPart()) {
+    summary.outcome = {.results = decltype(Outcome::results)(summary.plan.steps.size()),
+                       .complete = true};
+    return absl::OkStatus();
+  }
+  return {status.code(),
+          absl::StrCat(status.message(),
+                       kept ? "; the same command resumes from the finished files" : "")};
 }
 
 absl::Status Convert(const CommonFlags& common, const ConvertFlags& flags, const Planner& planner) {
@@ -85,14 +107,18 @@ absl::Status Convert(const CommonFlags& common, const ConvertFlags& flags, const
   if (!flags.report.empty())
     QD_RETURN_IF_ERROR(CheckReportPath(flags.report, model, flags.destination));
   Summary summary{.destination = flags.destination};
-  QD_ASSIGN_OR_RETURN(summary.plan, planner(model, {}));
-  for (const std::string& warning : summary.plan.warnings) Warn(warning);
-  if (!flags.dry_run) {
-    const absl::Status status = CarryOut(common, flags, model, planner, summary);
-    if (!status.ok())
-      return interrupted ? absl::CancelledError("interrupted; nothing was written") : status;
+  if (!flags.shard.empty()) {
+    QD_ASSIGN_OR_RETURN(summary.part, JobPart::Parse(flags.shard));
   }
-  for (const std::string& name : summary.outcome.value_or(Outcome{}).nonfinite)
+  const Planner sized = [&](const Model& source, const std::set<std::string>& too_lossy) {
+    absl::StatusOr<Plan> plan = planner(source, too_lossy);
+    if (plan.ok()) plan->max_file_bytes = flags.max_file_bytes;
+    return plan;
+  };
+  QD_ASSIGN_OR_RETURN(summary.plan, sized(model, {}));
+  for (const std::string& warning : summary.plan.warnings) Warn(warning);
+  if (!flags.dry_run) QD_RETURN_IF_ERROR(CarryOut(common, flags, model, sized, summary));
+  for (const std::string& name : summary.Nonfinite())
     Warn(absl::StrCat("tensor ", name, " holds a NaN or an infinity, and has NaN scales there"));
   std::cout << (common.json ? summary.AsJson() : summary.AsText());
   return flags.report.empty() ? absl::OkStatus() : ReplaceFile(flags.report, summary.AsJson());

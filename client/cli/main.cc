@@ -85,7 +85,8 @@ class CommandLine {
         ->required();
     command
         .add_option("--dialect", convert_.dialect,
-                    "compressed-tensors, fp8 (DeepSeek's, for fp8-block) or modelopt (for nvfp4)")
+                    "compressed-tensors, fp8 (DeepSeek's, for fp8-block), modelopt (for nvfp4) or "
+                    "mxfp4 (gpt-oss's)")
         ->capture_default_str();
     command
         .add_option(
@@ -101,6 +102,21 @@ class CommandLine {
         ->allow_extra_args(false);
     command.add_option("--report", convert_.report, "Writes each tensor's fate and error as JSON")
         ->type_name("FILE");
+    AddParts(command);
+  }
+
+  void AddParts(CLI::App& command) {
+    command
+        .add_option("--shard", convert_.shard,
+                    "Does part I of N, from 0. DST appears when the last part ends")
+        ->type_name("I/N");
+    command
+        .add_option(
+            "--max-file-bytes", convert_.max_file_bytes,
+            "The size of the output's files. The default is 256MB to 5GB, by the model's size")
+        ->transform(CLI::AsSizeValue(true).description(""))
+        ->check(CLI::PositiveNumber.description(""))
+        ->type_name("SIZE");
   }
 
   void AddDequantize() {

@@ -72,14 +72,33 @@ std::string DescribeError(const Plan& plan, const std::vector<CastError>& errors
                          plan.steps[worst - errors.begin()].name, worst->SqnrDb());
 }
 
+std::vector<std::string> Summary::Nonfinite() const {
+  std::vector<std::string> names;
+  for (size_t i = 0; outcome && i < plan.steps.size(); ++i) {
+    if (outcome->results[i].value_or(StepResult{}).nonfinite) names.push_back(plan.steps[i].name);
+  }
+  return names;
+}
+
 std::string Summary::AsText() const {
   const size_t files = plan.Files().size();
+  if (outcome && part && !outcome->published) {
+    return absl::StrFormat("Part %d/%d wrote %d of the %d files; %s %s\n", part->index, part->count,
+                           outcome->written_files, files, destination,
+                           outcome->complete ? "is complete" : "appears when every part is done");
+  }
   std::string text = outcome ? "Wrote " : ListSteps(plan) + "Would write ";
   absl::StrAppendFormat(&text, "%s: %s from %s, in %d %s\n%s", destination,
                         Size(plan.OutputBytes()), Size(plan.InputBytes()), files,
                         files == 1 ? "file" : "files", TallyFates(plan));
   if (!outcome) return text;
-  absl::StrAppend(&text, DescribeError(plan, outcome->errors));
+  if (outcome->resumed_files > 0)
+    absl::StrAppend(&text, "Resumed: ", outcome->resumed_files,
+                    " of the files were finished already\n");
+  std::vector<CastError> errors;
+  errors.reserve(outcome->results.size());
+  for (const auto& result : outcome->results) errors.push_back(result.value_or(StepResult{}).error);
+  absl::StrAppend(&text, DescribeError(plan, errors));
   absl::StrAppendFormat(&text, "Device: %s\nTime:   %.2f s; read through %s, written through %s\n",
                         devices, seconds, Way(outcome->shared_input), Way(outcome->shared_output));
   return text;
@@ -98,7 +117,11 @@ std::string Summary::AsJson() const {
                  {"seconds", seconds},
                  {"shared_input", outcome->shared_input},
                  {"shared_output", outcome->shared_output},
-                 {"nonfinite", outcome->nonfinite}});
+                 {"complete", outcome->complete},
+                 {"published", outcome->published},
+                 {"written_files", outcome->written_files},
+                 {"resumed_files", outcome->resumed_files},
+                 {"nonfinite", Nonfinite()}});
   }
   Config& tensors = json["tensors"] = Config::array();
   for (size_t i = 0; i < plan.steps.size(); ++i) {
@@ -113,9 +136,10 @@ std::string Summary::AsJson() const {
     row["format"] = NameOf(step.cast->kernel.format);
     if (!step.fused_set.empty()) row["fused_set"] = step.fused_set;
     // JSON has no infinity, so a lossless tensor's SQNR is null.
-    if (outcome && plan.weights && step.cast->kernel.op == Op::kQuantize)
-      row.update(
-          {{"sqnr_db", outcome->errors[i].SqnrDb()}, {"worst_error", outcome->errors[i].worst}});
+    if (outcome && outcome->results[i] && plan.weights && step.Quantizes()) {
+      const CastError& error = outcome->results[i]->error;
+      row.update({{"sqnr_db", error.SqnrDb()}, {"worst_error", error.worst}});
+    }
   }
   return Dump(json);
 }

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "client/checkpoint/pipeline.h"
+#include "client/checkpoint/runner.h"
 
 namespace quantd {
 
@@ -14,10 +14,13 @@ std::string DescribeError(const Plan& plan, const std::vector<CastError>& errors
 struct Summary {
   Plan plan;
   std::string destination;
+  std::optional<JobPart> part;
   std::optional<Outcome> outcome;
   std::string devices;
   double seconds = 0;
 
+  // The tensors that held a NaN or an infinity, where the plan allows that.
+  std::vector<std::string> Nonfinite() const;
   std::string AsText() const;
   // Has every tensor's fate and error.
   std::string AsJson() const;

@@ -19,11 +19,13 @@ constexpr double kLeastPlausibleDb = 10;
 
 absl::StatusOr<std::vector<CastError>> Measure(const CommonFlags& common, const Plan& weights) {
   QD_ASSIGN_OR_RETURN(const Daemons daemons, Daemons::Open(common.daemons, ReadOnlyRoots(weights)));
-  ProgressBar bar(WorkBytes(weights));
-  return MeasurePlan(weights, daemons.client, [&](int64_t bytes) {
-    bar.Add(bytes);
-    return absl::OkStatus();
-  });
+  ProgressBar bar(WorkBytes(weights.steps));
+  return Pipeline(weights, daemons.client,
+                  [&](int64_t bytes) {
+                    bar.Add(bytes);
+                    return absl::OkStatus();
+                  })
+      .Measure();
 }
 
 }  // namespace

@@ -158,7 +158,7 @@ def start_long_job(tmp_path, *flags):
         "--format=nvfp4",
     ]
     job = subprocess.Popen([QUANTCTL, *command, *flags], stderr=subprocess.PIPE, text=True)
-    wait_for(lambda: list(tmp_path.glob(".quantd-partial-*/*/*.safetensors")))
+    wait_for(lambda: list(tmp_path.glob(".quantd-*/started/*")))
     return job
 
 

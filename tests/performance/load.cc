@@ -38,8 +38,9 @@ class Echo final : public v1::QuantService::CallbackService {
     v1::QuantizeResult& result = *response->add_results();
     result.set_data(content.Subcord(0, content.size() / 2));
     result.set_scale(content.Subcord(0, content.size() / 64));
-    context->DefaultReactor()->Finish(grpc::Status::OK);
-    return context->DefaultReactor();
+    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
+    reactor->Finish(grpc::Status::OK);
+    return reactor;
   }
 };
 

@@ -136,6 +136,11 @@ cc_library(
     deps = [":abseil"],
 )
 
+cc_library(
+    name = "xxhash",
+    linkopts = ["-lxxhash"],
+)
+
 cc_library(name = "json")
 
 cc_library(name = "cli11")

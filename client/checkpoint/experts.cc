@@ -1,0 +1,101 @@
+#include "client/checkpoint/experts.h"
+
+#include <optional>
+
+#include "absl/strings/match.h"
+#include "absl/strings/strip.h"
+#include "base/status_macros.h"
+
+namespace quantd {
+namespace {
+
+// Whether a stack's shape suits a layout. Sizes that the config lacks are negative.
+bool Fits(const Shape& shape, bool is_down, bool inputs_first, int64_t hidden, int64_t inner) {
+  const int64_t inputs = shape[inputs_first ? 1 : 2], outputs = shape[inputs_first ? 2 : 1];
+  if (!is_down && outputs % 2 != 0) return false;
+  return (hidden < 0 || hidden == (is_down ? outputs : inputs)) &&
+         (inner < 0 || inner == (is_down ? inputs : outputs / 2));
+}
+
+// The two stacks of a layer can agree on their sizes in one layout only.
+bool LayerFits(const Model& model, const SourceTensor& gate_up, const SourceTensor& down,
+               bool inputs_first) {
+  int64_t hidden = Count(model.Setting("hidden_size")), inner = -1;
+  if (gate_up) {
+    if (!Fits(gate_up->shape, false, inputs_first, hidden, inner)) return false;
+    hidden = gate_up->shape[inputs_first ? 1 : 2];
+    inner = gate_up->shape[inputs_first ? 2 : 1] / 2;
+  }
+  return !down || Fits(down->shape, true, inputs_first, hidden, inner);
+}
+
+absl::StatusOr<bool> HasInputsFirst(const Model& model, const Architecture& architecture,
+                                    const std::string& prefix) {
+  const auto find = [&](const char* name) {
+    for (const char* suffix : {"", ".weight"}) {
+      SourceTensor tensor = model.Find(absl::StrCat(prefix, name, suffix));
+      if (tensor && tensor->shape.size() == 3) return tensor;
+    }
+    return SourceTensor{};
+  };
+  const Stacking stacking = architecture.stacking();
+  if (stacking == Stacking::kUnknown || stacking == Stacking::kInterleaved) {
+    return Invalid("quantd does not know how model_type \"", architecture.model_type(),
+                   "\" lays out stacked experts");
+  }
+  const auto fits = [&](bool inputs_first, Stacking own) {
+    return (stacking == own || stacking == Stacking::kEither) &&
+           LayerFits(model, find("gate_up_proj"), find("down_proj"), inputs_first);
+  };
+  const bool inputs_first = fits(true, Stacking::kInputsFirst);
+  if (inputs_first != fits(false, Stacking::kOutputsFirst)) return inputs_first;
+  return Invalid("the layout of these experts is ambiguous: their shapes fit ",
+                 inputs_first ? "both layouts" : "no layout", " of ", architecture.model_type(),
+                 " and its hidden_size");
+}
+
+absl::StatusOr<std::vector<Step>> Split(const Model& model, const Architecture& architecture,
+                                        const SourceTensor& stack) {
+  const std::string_view module = absl::StripSuffix(stack->name, ".weight");
+  const std::string prefix = absl::StrCat(Architecture::Experts(module), ".");
+  const bool is_down = module == prefix + "down_proj";
+  if (!is_down && module != prefix + "gate_up_proj")
+    return Invalid("quantd does not know the layout of stacked experts of this name");
+  QD_ASSIGN_OR_RETURN(const bool inputs_first, HasInputsFirst(model, architecture, prefix));
+
+  const Shape& shape = stack->shape;
+  const int64_t size = SizeOf(WideType(stack->dtype).value_or(DType::kF32));
+  const int64_t columns = shape[inputs_first ? 1 : 2];
+  const int64_t rows = shape[inputs_first ? 2 : 1] / (is_down ? 1 : 2);
+  const auto names = is_down ? std::vector{"down_proj"} : std::vector{"gate_proj", "up_proj"};
+  std::vector<Step> steps;
+  for (int64_t expert = 0; expert < shape[0]; ++expert) {
+    int64_t offset = stack->offset + expert * shape[1] * shape[2] * size;
+    for (const char* name : names) {
+      const auto part = std::make_shared<TensorEntry>(
+          Entry(absl::StrCat(prefix, expert, ".", name, ".weight"), stack->dtype, {rows, columns}));
+      part->offset = std::exchange(offset, offset + (inputs_first ? rows * size : part->bytes));
+      Step& step = steps.emplace_back(Step::Copy({stack.shard, part.get(), part}, ""));
+      if (inputs_first) step.values_pitch = shape[2] * size, step.transposed_rows = rows;
+    }
+  }
+  return steps;
+}
+
+}  // namespace
+
+bool IsExpertStack(const TensorEntry& tensor) {
+  return tensor.shape.size() == 3 && tensor.bytes > 0 && WideType(tensor.dtype) &&
+         !Architecture::Experts(tensor.name).empty() && !absl::StrContains(tensor.name, "bias");
+}
+
+absl::StatusOr<std::vector<Step>> SplitExperts(const Model& model, const Architecture& architecture,
+                                               const SourceTensor& stack) {
+  absl::StatusOr<std::vector<Step>> steps = Split(model, architecture, stack);
+  if (steps.ok()) return steps;
+  return Invalid("tensor ", stack->name, " ", ShapeText(stack->shape), ": ",
+                 steps.status().message(),
+                 "; to leave them unquantized, give --skip 're:.*experts'");
+}
+
+}  // namespace quantd

@@ -1,0 +1,21 @@
+// A layer's experts, where a model stacks them in 3-D tensors.
+#pragma once
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/checkpoint/architecture.h"
+#include "client/checkpoint/plan.h"
+
+namespace quantd {
+
+// Whatever its layout.
+bool IsExpertStack(const TensorEntry& tensor);
+
+// Copies of `experts.N.gate_proj.weight` and the like, as [out, in] matrices. Loaders that are
+// given a quantized stack take it without complaint, and compute nonsense. A layout that the
+// model's type and sizes do not settle is an error.
+absl::StatusOr<std::vector<Step>> SplitExperts(const Model& model, const Architecture& architecture,
+                                               const SourceTensor& stack);
+
+}  // namespace quantd
