@@ -73,6 +73,30 @@ QD_SHARED uint32_t Min3(uint32_t a, uint32_t b, uint32_t c) {
 #endif
 }
 
+// These two round as a division does, provided that nothing comes near the ends of F32's range. On
+// a GPU they leave out the checks and calls that a division needs for those.
+QD_SHARED float Reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  float estimate;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(x));
+  return fmaf(estimate, -fmaf(estimate, x, -1), estimate);
+#else
+  return 1 / x;
+#endif
+}
+
+QD_SHARED float Quotient(float x, float divisor, [[maybe_unused]] float reciprocal) {
+#ifdef __CUDA_ARCH__
+  const float estimate = x * reciprocal;
+  return fmaf(fmaf(-estimate, divisor, x), reciprocal, estimate);
+#else
+  return x / divisor;
+#endif
+}
+
+// Whether a magnitude is from 2^-60 up to 2^60, where Quotient can divide by it.
+QD_SHARED bool IsModerate(uint32_t magnitude) { return magnitude - (67U << 23) < (120U << 23); }
+
 // `x` with its magnitude limited to `limit`.
 QD_SHARED float ClampMagnitude(float x, float limit) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 860

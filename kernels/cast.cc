@@ -59,7 +59,8 @@ absl::Status CheckShape(const Cast& cast) {
   QD_RETURN_IF_ERROR(
       CheckAxis("columns", window.total_columns, window.column, window.columns, step.columns));
   const int64_t padded = RoundUp<int64_t>(std::max<int64_t>(window.columns, 1), 128);
-  if (std::max<int64_t>(window.rows, 1) > kMaxCastElements / padded) {
+  const int64_t row_step = cast.options.swizzled ? kSwizzleRows : 1;
+  if (RoundUp(std::max<int64_t>(window.rows, 1), row_step) > kMaxCastElements / padded) {
     return Invalid(window.rows, "x", window.columns, " is over the limit of ", kMaxCastElements,
                    " elements in one item; send it as several windows");
   }

@@ -47,8 +47,11 @@ inline constexpr float kMinGlobalScale = 0x1p-120F;
 
 // The NVFP4 global scale. The search leaves room for block scales above the amax rule's.
 QD_SHARED float GlobalScaleFor(uint32_t tensor_amax, Rule rule) {
+  const float top = rule == Rule::kSearch ? 1536.0F : 2688.0F;
+  if (IsModerate(tensor_amax))
+    return Quotient(FloatFrom(tensor_amax), top, rule == Rule::kSearch ? 1 / 1536.0F : 1 / 2688.0F);
   if (!IsFinite(tensor_amax)) return FloatFrom(kQuietNanBits);
-  const float g = FloatFrom(tensor_amax) / (rule == Rule::kSearch ? 1536.0F : 2688.0F);
+  const float g = FloatFrom(tensor_amax) / top;
   return g < kMinGlobalScale ? 1.0F : g;
 }
 
@@ -75,14 +78,17 @@ struct FloatScale {
 
   static QD_SHARED FloatScale For(uint32_t amax, const ScaleContext& context) {
     const float capped = Max(Min(FloatFrom(amax), context.amax_cap), 1e-12F);
-    const float scale = RoundScaleUp(capped / E4M3::kLargest, context.rounding);
-    return {IsFinite(amax) ? scale : FloatFrom(kQuietNanBits), IsFinite(amax), scale, 1 / scale};
+    const float scale =
+        RoundScaleUp(Quotient(capped, E4M3::kLargest, 1 / E4M3::kLargest), context.rounding);
+    return {IsFinite(amax) ? scale : FloatFrom(kQuietNanBits), IsFinite(amax), scale,
+            Reciprocal(scale)};
   }
 
   // Gives the code that a true division gives, for three multiplications. The remainder is formed
   // negated so that a zero keeps its sign; the clamp keeps an overflow from becoming NaN.
+  template <bool kMayOverflow = true>
   QD_SHARED float Apply(float x) const {
-    const float estimate = ClampMagnitude(x * reciprocal, 1024);
+    const float estimate = kMayOverflow ? ClampMagnitude(x * reciprocal, 1024) : x * reciprocal;
     return fmaf(fmaf(estimate, factor, -x), -reciprocal, estimate);
   }
 
@@ -165,14 +171,24 @@ struct TwoLevelScale {
   float factor;
 
   static QD_SHARED TwoLevelScale For(uint32_t amax, const ScaleContext& context) {
+    // Under a moderate global scale, a quotient that is not moderate is clamped away.
+    if (IsModerate(BitsOf(context.global)))
+      return For(amax, context,
+                 [](float x, float by, float reciprocal) { return Quotient(x, by, reciprocal); });
+    return For(amax, context, [](float x, float by, float /*reciprocal*/) { return x / by; });
+  }
+
+  template <class Divide>
+  static QD_SHARED TwoLevelScale For(uint32_t amax, const ScaleContext& context, Divide divide) {
     const bool finite = IsFinite(Max(amax, BitsOf(context.global)));
-    const float ideal = FloatFrom(amax) / E2M1::kLargest / context.global;
+    const float ideal = divide(divide(FloatFrom(amax), E2M1::kLargest, 1 / E2M1::kLargest),
+                               context.global, context.global_reciprocal);
     // The clamped value is a normal E4M3, so rounding it is plain integer work.
     const uint32_t bits = Min(Max(BitsOf(ideal), kMinNormalBits<E4M3>), BitsOf(E4M3::kLargest));
     const uint32_t rounded = (bits + 0x7FFFF + ((bits >> 20) & 1)) & 0xFFF00000;
     const uint32_t code = (rounded >> 20) - (120 << 3);
     return {static_cast<Stored>(finite ? code : kE4m3Nan), finite,
-            context.global_reciprocal / FloatFrom(rounded)};
+            divide(context.global_reciprocal, FloatFrom(rounded), Reciprocal(FloatFrom(rounded)))};
   }
 
   static QD_SHARED TwoLevelScale FromCode(uint32_t code, const ScaleContext& context) {

@@ -88,6 +88,10 @@ QD_SHARED ScaleContext ContextOf(const Task& task) {
 // Swizzled scales come in tiles of 128 rows by 4 columns. A row of their plane is a row of tiles.
 inline constexpr int kSwizzleRows = 128, kSwizzleColumns = 4;
 
+QD_SHARED uint32_t WithinSwizzleTile(uint32_t row, uint32_t column) {
+  return row % 32 * 16 + row / 32 % 4 * 4 + column % 4;
+}
+
 // Where the scale of a region is. `row` and `column` count regions.
 template <class F>
 QD_SHARED uint8_t* ScaleAddress(const QuantizedPlanes& planes, bool swizzled, uint32_t row,
@@ -95,8 +99,8 @@ QD_SHARED uint8_t* ScaleAddress(const QuantizedPlanes& planes, bool swizzled, ui
   constexpr int64_t kBytes = sizeof(typename F::Scale::Stored);
   if (F::kFbgemm) return planes.data.At(row, int64_t{column} * kInlineGroupBytes + 16);
   if (kBytes == 1 && swizzled) {
-    const uint32_t within = row % 32 * 16 + row / 32 % 4 * 4 + column % 4;
-    return planes.scale.At(row / kSwizzleRows, int64_t{column / 4} * 512 + within);
+    return planes.scale.At(row / kSwizzleRows,
+                           int64_t{column / 4} * 512 + WithinSwizzleTile(row, column));
   }
   return planes.scale.At(row, column * kBytes);
 }

@@ -58,7 +58,10 @@ __device__ __forceinline__ Vector LoadAligned(const uint8_t* from) {
   } else if constexpr (kBytes == 2) {
     return {__ldg(reinterpret_cast<const uint16_t*>(from))};
   } else {
-    return {__ldg(from)};
+    // With __ldg the compiler widens the byte at once, and so waits for it before the next load.
+    uint32_t byte;
+    asm("ld.global.nc.u8 %0, [%1];" : "=r"(byte) : "l"(from));
+    return {byte};
   }
 }
 

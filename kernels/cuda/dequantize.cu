@@ -28,7 +28,8 @@ struct Dequantize : BodyDefaults {
   static constexpr int kCodeBytes = kUnit * Element::kStoredBits / 8;
   static constexpr int kUnitsPerChunk = kChunk / kUnit;
   static constexpr int kHeld = 2;
-  static constexpr int kMinBlocks = 8;
+  static constexpr int kThreads = 128;
+  static constexpr int kMinBlocks = 16;
 
   static constexpr int kChunkStep = kThreads / kUnitsPerChunk;
 
@@ -41,38 +42,41 @@ struct Dequantize : BodyDefaults {
     uint32_t scale;
   };
 
-  template <bool kGeneral>
+  template <bool kGeneral, bool kSwizzled>
   static __device__ __forceinline__ uint32_t FetchScale(const Task& task, const Grid& grid,
                                                         uint32_t index) {
-    const auto load = [&](auto at, bool swizzled) {
-      const uint32_t row = F::kRegionRows == kWhole ? 0 : at.row / Max(F::kRegionRows, 1);
-      const uint32_t column =
-          F::kRegionColumns == kWhole ? 0 : at.chunk / Max(F::kRegionColumns / kChunk, 1);
-      return Load<sizeof(Stored), kGeneral>(ScaleAddress<F>(task.rowwise, swizzled, row, column)).x;
-    };
     // Plain scales of regions along a row need no row number either.
-    constexpr bool kNeedsRow = F::kRegionRows > 1 || F::kRegionColumns == kWhole;
-    if (sizeof(Stored) == 1 && task.swizzled) return load(Position<true>::Nth(grid, index), true);
-    return load(Position < kGeneral || kNeedsRow > ::Nth(grid, index), false);
+    constexpr bool kNeedsRow =
+        kGeneral || kSwizzled || F::kRegionRows > 1 || F::kRegionColumns == kWhole;
+    const auto at = Position<kNeedsRow>::Nth(grid, index);
+    const uint32_t row = F::kRegionRows == kWhole ? 0 : at.row / Max(F::kRegionRows, 1);
+    const uint32_t column =
+        F::kRegionColumns == kWhole ? 0 : at.chunk / Max(F::kRegionColumns / kChunk, 1);
+    return Load<sizeof(Stored), kGeneral>(
+               FindScale<F, kGeneral>(task.rowwise, kGeneral ? task.swizzled : kSwizzled, row,
+                                      column))
+        .x;
   }
 
-  template <bool kGeneral>
+  template <bool kGeneral, bool kSwizzled>
   static __device__ __forceinline__ Unit Fetch(const Task& task, const Grid& grid, uint32_t index,
                                                int part) {
-    const auto at = Position<kGeneral>::Nth(grid, index);
+    auto at = Position<kGeneral>::Nth(grid, index);
     Unit unit{task.values.At(at.row, (int64_t{at.chunk} * kUnitsPerChunk + part) * 16),
               kGeneral && F::kRagged ? Min(at.count - part * kUnit, kUnit) : Min(at.count, kUnit)};
-    if (unit.count <= 0) return unit;
+    // Past the end, the plain form reads the last chunk again: a branch would hold up later loads.
+    if (kGeneral && unit.count <= 0) return unit;
+    if (!kGeneral) at.chunk = index = Min(index, grid.chunks - 1);
     const uint8_t* codes =
         task.rowwise.data.At(at.row, ChunkOffset<F>(at.chunk) + part * kCodeBytes);
     if constexpr (F::kFbgemm) {
       // These are unaligned. Each byte keeps a register, so that no load waits for another.
-      unit.codes = {__ldg(codes), __ldg(codes + 1)};
-      if (kCodeBytes == 4) unit.codes.z = __ldg(codes + 2), unit.codes.w = __ldg(codes + 3);
+      const auto byte = [&](int i) { return i < kCodeBytes ? LoadAligned<1>(codes + i).x : 0; };
+      unit.codes = {byte(0), byte(1), byte(2), byte(3)};
     } else {
       unit.codes = Load<kCodeBytes, kGeneral>(codes, unit.count * Element::kStoredBits / 8);
     }
-    unit.scale = FetchScale<kGeneral>(task, grid, index);
+    unit.scale = FetchScale<kGeneral, kSwizzled>(task, grid, index);
     return unit;
   }
 
@@ -100,8 +104,11 @@ struct Dequantize : BodyDefaults {
     }
   }
 
-  template <bool kGeneral>
+  template <bool kGeneral, bool kSwizzled = false>
   static __device__ __forceinline__ void Run(const Task& task, const Grid& grid, uint32_t block) {
+    if constexpr (!kGeneral && !kSwizzled && sizeof(Stored) == 1 && !F::kFbgemm) {
+      if (task.swizzled) return Run<false, true>(task, grid, block);
+    }
     const uint32_t first = block * (kChunkStep * kHeld) + threadIdx.x / kUnitsPerChunk;
     const int part = threadIdx.x % kUnitsPerChunk;
     ScaleContext context = kGeneral ? ContextOf<F>(task) : task.context;
@@ -110,7 +117,7 @@ struct Dequantize : BodyDefaults {
     Unit units[kHeld];
 #pragma unroll
     for (int i = 0; i < kHeld; ++i)
-      units[i] = Fetch<kGeneral>(task, grid, first + i * kChunkStep, part);
+      units[i] = Fetch<kGeneral, kSwizzled>(task, grid, first + i * kChunkStep, part);
 #pragma unroll
     for (const Unit& unit : units) {
       if (unit.count > 0)

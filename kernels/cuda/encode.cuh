@@ -4,6 +4,7 @@
 #include "kernels/cuda/access.cuh"
 #include "kernels/cuda/chunk.cuh"
 #include "kernels/cuda/convert.cuh"
+#include "kernels/cuda/e2m1.cuh"
 #include "kernels/cuda/entry.cuh"
 
 namespace quantd::cuda {
@@ -18,6 +19,14 @@ template <class E>
 __device__ __noinline__ ChunkCodes<E> CallPackStochastic(ChunkValues values, uint64_t seed,
                                                          ElementIndices indices) {
   return PackStochastic<E>(values, seed, indices);
+}
+
+template <DType kType>
+__device__ __noinline__ ChunkCodes<E2M1> CallPackScaled(Chunk<kType> values, float factor) {
+  ChunkValues scaled;
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) scaled.at[i] = values[i] * factor;
+  return PackInSoftware<E2M1>(scaled);
 }
 
 static __device__ __noinline__ TwoLevelScale CallSearch(TwoLevelScale scale, ChunkValues values,
@@ -35,8 +44,8 @@ class Encoder {
   using At = Position<kGeneral>;
   static constexpr int kCodeBytes = sizeof(Codes);
 
-  __device__ __forceinline__ explicit Encoder(const Task& task)
-      : task_(task), context_(ContextOf<F>(task)) {
+  __device__ __forceinline__ explicit Encoder(const Task& task, bool swizzled = false)
+      : task_(task), swizzled_(swizzled), context_(ContextOf<F>(task)) {
     if (!kGeneral) context_.software = false;
   }
 
@@ -69,7 +78,22 @@ class Encoder {
       return CallPackStochastic<Element>(Map(values, [&](float x) { return scale.Apply(x); }),
                                          task_.seed, Indices(at.row, at.chunk));
     }
+#if !QD_HAS_NARROW_CVT
+    if constexpr (!kGeneral && std::is_same_v<Element, E2M1> && kType != DType::kF32) {
+      if constexpr (kHasGlobalScale<F>) {
+        if (IsModerate(BitsOf(context_.global))) return PackScaledE2m1(values, scale.factor);
+        return CallPackScaled(values, scale.factor);
+      } else if constexpr (kType == DType::kBf16) {
+        return PackShiftedE2m1<F::kFbgemm>(values, scale.factor);
+      } else if constexpr (!F::kFbgemm) {
+        return PackScaledE2m1(values, scale.factor);
+      }
+    }
+#endif
     const ChunkValues scaled = Map(values, [&](float x) {
+      // Only a scale that was capped, or given, can be too small for its region.
+      if constexpr (Scale::kDivides)
+        return scale.template Apply < kGeneral || kUsesTensorAmax < F >> (x);
       return F::kFbgemm ? BreakTieAway(scale.Apply(x)) : scale.Apply(x);
     });
     return context_.software ? CallPackInSoftware<Element>(scaled) : Pack<Element>(scaled);
@@ -88,7 +112,7 @@ class Encoder {
   // `row` and `column` count regions.
   __device__ __forceinline__ void StoreScale(typename Scale::Stored stored, uint32_t row,
                                              uint32_t column) const {
-    uint8_t* to = ScaleAddress<F>(planes(), task_.swizzled, row, column);
+    uint8_t* to = FindScale<F, kGeneral>(planes(), swizzled_, row, column);
     if constexpr (sizeof(stored) == 4) {
       Store<4, kGeneral>(to, {BitsOf(stored)});
     } else {
@@ -97,26 +121,13 @@ class Encoder {
   }
 
   // All the steps, for a region that lies along a row. The whole warp must call this.
-  // `scale_at` gives the chunk's true row and column, which `at` may not.
-  template <DType kType, class Function>
-  __device__ __forceinline__ void Write(const Chunk<kType>& values, At at,
-                                        Function scale_at) const {
+  template <DType kType>
+  __device__ __forceinline__ void Write(const Chunk<kType>& values, At at) const {
     constexpr int kLanes = F::kRegionColumns / kChunk;
     const Scale scale = ScaleAcrossLanes(values);
     if (at.count == 0) return;
     StoreCodes(Encode(values, scale, at), at);
-    if (at.chunk % kLanes != 0) return;
-    if (sizeof(scale.stored) == 1 && task_.swizzled) {
-      const auto place = scale_at();
-      StoreScale(scale.stored, place.row, place.chunk / kLanes);
-    } else {
-      StoreScale(scale.stored, at.row, at.chunk / kLanes);
-    }
-  }
-
-  template <DType kType>
-  __device__ __forceinline__ void Write(const Chunk<kType>& values, At at) const {
-    Write(values, at, [at] { return at; });
+    if (at.chunk % kLanes == 0) StoreScale(scale.stored, at.row, at.chunk / kLanes);
   }
 
  private:
@@ -139,6 +150,7 @@ class Encoder {
   }
 
   const Task& task_;
+  const bool swizzled_;
   ScaleContext context_;
 };
 

@@ -2,7 +2,7 @@
 //
 // A body has kThreads, a host function Plan that lays a task over blocks, and a device function
 // Run<kGeneral>(task, grid, block). Without kGeneral the task is plain. A body may set
-// kSharedBytes and kMinBlocks.
+// what BodyDefaults has, and name another body as Batched.
 #pragma once
 
 #include "kernels/cuda/launch.h"
@@ -14,6 +14,8 @@ inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 struct BodyDefaults {
   static constexpr int kThreads = 256;
   static constexpr int kSharedBytes = 0;
+  // Its threads pass values through shared memory.
+  static constexpr bool kSharesMemory = false;
   // Blocks that must fit on a multiprocessor, which bounds the registers. A memory-bound kernel
   // on Hopper needs about 48 KiB of loads in flight on each.
   static constexpr int kMinBlocks = 1;
@@ -47,22 +49,46 @@ __device__ __forceinline__ int FindTask(const Batch& batch) {
 
 template <class Body>
 __global__ void __launch_bounds__(Body::kThreads,
-                                  FittingBlocks(Body::kThreads, Min(Body::kMinBlocks, 6)))
+                                  FittingBlocks(Body::kThreads,
+                                                Min(Body::kMinBlocks, 1536 / Body::kThreads)))
     RunMany(const Batch batch) {
-  const int index = FindTask(batch);
-  const PlannedTask& __restrict__ planned = batch.tasks[index];
-  const uint32_t first = index == 0 ? 0 : __ldg(batch.ends + index - 1);
-  if (planned.plain) {
-    Body::template Run<false>(planned.task, planned.grid, blockIdx.x - first);
-  } else {
-    Body::template Run<true>(planned.task, planned.grid, blockIdx.x - first);
+  constexpr int kWords = sizeof(PlannedTask) / sizeof(uint32_t);
+  __shared__ alignas(PlannedTask) uint32_t words[kWords];
+  __shared__ uint32_t first;
+  if (threadIdx.x < 32) {
+    const int index = FindTask(batch);
+    for (int i = threadIdx.x; i < kWords; i += 32)
+      words[i] = __ldg(reinterpret_cast<const uint32_t*>(batch.tasks + index) + i);
+    if (threadIdx.x == 0)
+      first = (blockIdx.x - (index == 0 ? 0 : __ldg(batch.ends + index - 1))) * batch.repeats;
+  }
+  __syncthreads();
+  const auto& planned = reinterpret_cast<const PlannedTask&>(words);
+  const uint32_t end = Min(first + batch.repeats, planned.grid.blocks);
+#pragma unroll 1
+  for (uint32_t block = first; block < end; ++block) {
+    if (planned.plain) {
+      Body::template Run<false>(planned.task, planned.grid, block);
+    } else {
+      Body::template Run<true>(planned.task, planned.grid, block);
+    }
+    if (Body::kSharesMemory) __syncthreads();
   }
 }
 
 template <class Body>
+KernelForm FormOf(auto* function) {
+  return {reinterpret_cast<const void*>(function), Body::Plan, Body::kThreads, Body::kSharedBytes};
+}
+
+template <class Body>
 KernelEntry EntryOf() {
-  return {reinterpret_cast<const void*>(RunOne<Body>), reinterpret_cast<const void*>(RunMany<Body>),
-          Body::Plan, Body::kThreads, Body::kSharedBytes};
+  if constexpr (requires { typename Body::Batched; }) {
+    using Batched = typename Body::Batched;
+    return {FormOf<Body>(RunOne<Body>), FormOf<Batched>(RunMany<Batched>)};
+  } else {
+    return {FormOf<Body>(RunOne<Body>), FormOf<Body>(RunMany<Body>)};
+  }
 }
 
 // The entry of Body<Leading..., dtype>.
@@ -108,6 +134,19 @@ struct Position {
     return At(grid, row, index - row * grid.across.value);
   }
 };
+
+// ScaleAddress, in the 32 bits that are enough for a plain task's scales.
+template <class F, bool kGeneral>
+__device__ __forceinline__ uint8_t* FindScale(const QuantizedPlanes& planes, bool swizzled,
+                                              uint32_t row, uint32_t column) {
+  if (kGeneral || F::kFbgemm) return ScaleAddress<F>(planes, swizzled, row, column);
+  constexpr uint32_t kBytes = sizeof(typename F::Scale::Stored);
+  const auto pitch = static_cast<uint32_t>(planes.scale.pitch);
+  if (kBytes == 1 && swizzled)
+    return planes.scale.bytes +
+           (row / kSwizzleRows * pitch + column / 4 * 512 + WithinSwizzleTile(row, column));
+  return planes.scale.bytes + (row * pitch + column * kBytes);
+}
 
 // The largest `value` among each run of `kLanes` lanes. The whole warp must call this.
 template <int kLanes>

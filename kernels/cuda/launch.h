@@ -5,24 +5,26 @@
 
 #include <cstdint>
 
+#include <bit>
 #include "kernels/task.h"
 
 namespace quantd::cuda {
 
-// Divides 32-bit numbers by a fixed one with two multiplications.
+// Divides 32-bit numbers by a fixed one with a multiplication and a shift.
 struct Divisor {
   uint32_t value = 1;
-  uint64_t reciprocal = ~uint64_t{0};
+  // The reciprocal is (2^32 + magic) / 2^(32 + shift), rounded up.
+  uint32_t magic = 1, shift = 0;
 
   static Divisor Of(int64_t value) {
     const auto nonzero = static_cast<uint32_t>(Max<int64_t>(value, 1));
-    return {nonzero, ~uint64_t{0} / nonzero};
+    const uint32_t shift = std::bit_width(nonzero - 1);
+    return {nonzero,
+            static_cast<uint32_t>((((uint64_t{1} << shift) - nonzero) << 32) / nonzero + 1), shift};
   }
 
-  // For n below 2^32 - 1.
   QD_SHARED uint32_t Divide(uint32_t n) const {
-    const uint64_t low = (reciprocal & 0xFFFFFFFF) * (n + 1);
-    return static_cast<uint32_t>(((reciprocal >> 32) * (n + 1) + (low >> 32)) >> 32);
+    return static_cast<uint32_t>(((uint64_t{n} * magic >> 32) + n) >> shift);
   }
 };
 
@@ -38,6 +40,8 @@ struct Grid {
   // The blocks before those that only write the padding of swizzled scales.
   uint32_t work_blocks = 0;
   uint32_t lanes_log2 = 0;
+  // The traffic-only kernel's.
+  uint64_t share = 0;
 };
 
 struct PlannedTask {
@@ -51,20 +55,25 @@ struct PlannedTask {
 // Two rounds of a warp's 32 lanes find a block's task among this many.
 inline constexpr int kMaxBatch = 1024;
 
-// Tasks in device memory. Task i has the blocks from ends[i - 1] up to ends[i].
+// Tasks in device memory. Task i has the thread blocks from ends[i - 1] up to ends[i], and each of
+// those runs `repeats` blocks of the task's grid, so that finding the task is a small part of it.
 struct Batch {
   const PlannedTask* tasks;
   const uint32_t* ends;
   int count;
+  uint32_t repeats;
+};
+
+struct KernelForm {
+  const void* function = nullptr;
+  Grid (*plan)(const Task&) = nullptr;
+  int threads = 0;
+  int shared_bytes = 0;
 };
 
 // A kernel has two entry points. `one` takes a plain task by value, and `many` takes any Batch.
 struct KernelEntry {
-  const void* one = nullptr;
-  const void* many = nullptr;
-  Grid (*plan)(const Task&) = nullptr;
-  int threads = 0;
-  int shared_bytes = 0;
+  KernelForm one, many;
 };
 
 KernelEntry QuantizeEntry(const Kernel& kernel);

@@ -4,36 +4,76 @@
 #pragma once
 
 #include "kernels/cuda/encode.cuh"
-#include "kernels/cuda/swizzle_padding.cuh"
 
 namespace quantd::cuda {
 
-template <class F, DType kType>
+template <class F, DType kType, int kHeld = 1>
 struct QuantizeChunks : BodyDefaults {
-  static constexpr int kMinBlocks = kType == DType::kF32 ? 6 : 8;
-  static constexpr bool kSwizzles = sizeof(typename F::Scale::Stored) == 1;
+  static constexpr int kThreads = 128 * kHeld;
+  static constexpr int kMinBlocks = (SizeOf(kType) * kHeld > 2 ? 1536 : 2048) / kThreads;
+  // A batch's blocks wait for their task first, and need more loads in flight to make up for it.
+  using Batched = QuantizeChunks<F, kType, kType == DType::kF32 ? 1 : 2>;
+  static constexpr uint32_t kLanes = F::kRegionColumns / kChunk;
+  // With swizzled scales a warp takes a tile's width from each of kRows rows, whose scales are
+  // adjacent. The grid covers the padding too, and `across` holds the tiles of a row.
+  static constexpr uint32_t kRun = kLanes * kSwizzleColumns, kRows = 32 / kRun;
 
   static Grid Plan(const Task& task) {
-    Grid grid = GridOfChunks(task, F::kRegionColumns / kChunk, kThreads);
-    if (task.swizzled) {
-      grid.blocks += CeilDiv<int64_t>(
-          SwizzlePadding(task.rows, task.columns / F::kRegionColumns).total, kThreads);
-    }
+    if (!task.swizzled) return GridOfChunks(task, kLanes, kThreads * kHeld);
+    Grid grid = GridOfRows(task);
+    const int64_t across = CeilDiv(grid.whole_chunks, kRun);
+    grid.across = Divisor::Of(across);
+    grid.chunks = RoundUp<int64_t>(task.rows, kSwizzleRows) * across * kRun;
+    grid.blocks = grid.chunks / (kThreads * kHeld);
     return grid;
   }
 
   template <bool kGeneral>
-  static __device__ __forceinline__ void Run(const Task& task, const Grid& grid, uint32_t block) {
-    if (kSwizzles && block >= grid.work_blocks) {
-      ClearSwizzlePadding<F>(task.rowwise.scale, task.rows, task.columns / F::kRegionColumns,
-                             int64_t{block - grid.work_blocks} * kThreads + threadIdx.x,
-                             int64_t{grid.blocks - grid.work_blocks} * kThreads);
-      return;
+  static __device__ __forceinline__ void RunSwizzled(const Task& task, const Grid& grid,
+                                                     uint32_t block) {
+    constexpr uint32_t kWarpsOfTile = kSwizzleRows / kRows;
+    const uint32_t lane = threadIdx.x % 32;
+    Position<kGeneral> at[kHeld];
+    Chunk<kType> held[kHeld];
+    uint8_t* scales[kHeld];
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const uint32_t warp = (block * kHeld + i) * (kThreads / 32) + threadIdx.x / 32;
+      const uint32_t group = grid.across.Divide(warp), tile = warp - group * grid.across.value;
+      const uint32_t band = group / kWarpsOfTile, turn = group % kWarpsOfTile;
+      const uint32_t row =
+          band * kSwizzleRows + turn * (kRows / 4) + lane / kRun % 4 * 32 + lane / kRun / 4;
+      at[i] = Position<kGeneral>::At(grid, row, tile * kRun + lane % kRun);
+      if (!kGeneral) at[i].row = 0, at[i].chunk += row * grid.whole_chunks;
+      held[i] = Chunk<kType>::Load(task.values, at[i]);
+      const uint32_t within = (turn * 32 + lane) / kLanes;
+      scales[i] =
+          kGeneral ? task.rowwise.scale.At(band, int64_t{tile} * 512 + within)
+                   : task.rowwise.scale.bytes + ((band * grid.across.value + tile) * 512 + within);
     }
-    const uint32_t index = block * kThreads + threadIdx.x;
-    const auto at = Position<kGeneral>::Nth(grid, index);
-    const auto values = Chunk<kType>::Load(task.values, at);
-    Encoder<F, kGeneral>(task).Write(values, at, [&] { return Position<true>::Nth(grid, index); });
+    const Encoder<F, kGeneral> encoder(task);
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const auto scale = encoder.ScaleAcrossLanes(held[i]);
+      if (lane % kLanes == 0) *scales[i] = at[i].count > 0 ? scale.stored : 0;
+      if (at[i].count > 0) encoder.StoreCodes(encoder.Encode(held[i], scale, at[i]), at[i]);
+    }
+  }
+
+  template <bool kGeneral>
+  static __device__ __forceinline__ void Run(const Task& task, const Grid& grid, uint32_t block) {
+    if constexpr (sizeof(typename F::Scale::Stored) == 1) {
+      if (task.swizzled) return RunSwizzled<kGeneral>(task, grid, block);
+    }
+    const auto at = [&](int i) {
+      return Position<kGeneral>::Nth(grid, (block * kHeld + i) * kThreads + threadIdx.x);
+    };
+    Chunk<kType> held[kHeld];
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held[i] = Chunk<kType>::Load(task.values, at(i));
+    const Encoder<F, kGeneral> encoder(task);
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) encoder.Write(held[i], at(i));
   }
 };
 
@@ -41,7 +81,9 @@ struct QuantizeChunks : BodyDefaults {
 // vectors, where the output has no gaps.
 template <class F, DType kType>
 struct QuantizeInline : BodyDefaults {
-  static constexpr int kMinBlocks = kType == DType::kF32 ? 6 : 8;
+  static constexpr bool kSharesMemory = true;
+  static constexpr int kThreads = 128;
+  static constexpr int kMinBlocks = kType == DType::kF32 ? 12 : 16;
 
   static Grid Plan(const Task& task) { return GridOfChunks(task, 2, kThreads); }
 

@@ -9,6 +9,7 @@ namespace quantd::cuda {
 // A row belongs to 2^lanes_log2 adjacent threads. What they cannot hold is read a second time.
 template <class F, DType kType>
 struct QuantizeRows : BodyDefaults {
+  static constexpr bool kSharesMemory = true;
   static constexpr int kHeld = kType == DType::kF32 ? 2 : 4;
   static constexpr int kMinBlocks = 4;
 
@@ -69,6 +70,7 @@ struct QuantizeRows : BodyDefaults {
 // A thread block casts one region. `across` holds the regions of a row.
 template <class F, DType kType>
 struct QuantizeBlocks : BodyDefaults {
+  static constexpr bool kSharesMemory = true;
   static constexpr int kThreads = 512;
   static constexpr int kMinBlocks = kType == DType::kF32 ? 2 : 3;
   static constexpr int kLanes = F::kRegionColumns / kChunk;

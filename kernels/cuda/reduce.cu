@@ -6,6 +6,7 @@ namespace {
 
 template <class, DType kType>
 struct Amax : BodyDefaults {
+  static constexpr bool kSharesMemory = true;
   static constexpr int kHeld = kType == DType::kF32 ? 1 : 2;
   static constexpr int kMinBlocks = 8;
 

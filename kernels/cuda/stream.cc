@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include <cmath>
 #include "base/status_macros.h"
 #include "kernels/cast.h"
 #include "kernels/cuda/launch.h"
@@ -63,7 +64,8 @@ class TablePages {
  public:
   explicit TablePages(Device& device) : device_(device) {}
 
-  absl::StatusOr<Batch> Upload(std::span<const PlannedTask> tasks, cudaStream_t stream) {
+  absl::StatusOr<Batch> Upload(std::span<const PlannedTask> tasks, uint32_t repeats,
+                               cudaStream_t stream) {
     const size_t ends_bytes = RoundUp<size_t>(tasks.size() * sizeof(uint32_t), 128);
     const size_t bytes = ends_bytes + RoundUp<size_t>(tasks.size_bytes(), 128);
     if (used_ + bytes > kPageBytes) ++page_, used_ = 0;
@@ -76,12 +78,14 @@ class TablePages {
     uint8_t* device = pages_[page_].second.data() + used_;
     used_ += bytes;
     auto* ends = reinterpret_cast<uint32_t*>(host);
-    for (uint32_t end = 0; const PlannedTask& task : tasks) *ends++ = end += task.grid.blocks;
+    for (uint32_t end = 0; const PlannedTask& task : tasks)
+      *ends++ = end += CeilDiv(task.grid.blocks, repeats);
     std::memcpy(host + ends_bytes, tasks.data(), tasks.size_bytes());
     QD_RETURN_IF_ERROR(ToStatus(
         cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, stream), "uploading tasks"));
     return Batch{reinterpret_cast<const PlannedTask*>(device + ends_bytes),
-                 reinterpret_cast<const uint32_t*>(device), static_cast<int>(tasks.size())};
+                 reinterpret_cast<const uint32_t*>(device), static_cast<int>(tasks.size()),
+                 repeats};
   }
 
   // Call when no launch that uses the tables is left.
@@ -116,7 +120,11 @@ KernelEntry EntryOf(const Kernel& kernel) {
 bool HasRareOption(const Kernel& kernel, const Task& task) {
   if (task.context.software) return true;
   if (kernel.op == Op::kDequantize) return task.context.global_divides || task.amax_in_result;
-  return kernel.op == Op::kQuantize && (task.stochastic || task.context.rule == Rule::kSearch);
+  // A cap, or the end of F16's range, can leave a scale too small for its region.
+  const bool clips = std::isfinite(task.context.amax_cap) ||
+                     (task.context.rounding == ScaleRounding::kF16 && kernel.dtype != DType::kF16);
+  return kernel.op == Op::kQuantize &&
+         (task.stochastic || task.context.rule == Rule::kSearch || clips);
 }
 
 // See PlannedTask::plain.
@@ -132,26 +140,26 @@ bool IsPlain(const Kernel& kernel, const Task& task) {
   return std::ranges::all_of(kParts, [&](Part part) {
     const Extent extent = cast.ExtentOf(part);
     const bool aligned = reinterpret_cast<uintptr_t>(planes[part].bytes) % 16 == 0;
-    return !cast.Uses(part) || (aligned && planes[part].pitch == extent.row_bytes);
+    return !cast.Uses(part) || (aligned && planes[part].pitch == extent.row_bytes &&
+                                (part == kValues || part == kData || part == kTransposedData ||
+                                 std::in_range<uint32_t>(extent.bytes())));
   });
 }
 
 // A kernel launch with its arguments.
 struct Call {
-  KernelEntry entry;
+  KernelForm form;
   uint32_t blocks = 0;
   PlannedTask one{};
   Batch many{};
-
-  const void* function() const { return many.count == 0 ? entry.one : entry.many; }
 };
 
 absl::Status Issue(std::span<Call> calls, cudaStream_t stream) {
   for (Call& call : calls) {
     void* argument = call.many.count == 0 ? static_cast<void*>(&call.one) : &call.many;
     QD_RETURN_IF_ERROR(
-        ToStatus(cudaLaunchKernel(call.function(), dim3(call.blocks), dim3(call.entry.threads),
-                                  &argument, call.entry.shared_bytes, stream),
+        ToStatus(cudaLaunchKernel(call.form.function, dim3(call.blocks), dim3(call.form.threads),
+                                  &argument, call.form.shared_bytes, stream),
                  "launching a kernel"));
   }
   return absl::OkStatus();
@@ -160,36 +168,43 @@ absl::Status Issue(std::span<Call> calls, cudaStream_t stream) {
 // Appends the calls of `launch`: one, unless it has more tasks or blocks than a grid takes.
 absl::Status Prepare(const Launch& launch, bool software, TablePages& tables, cudaStream_t stream,
                      std::vector<Call>& calls) {
-  const KernelEntry entry = EntryOf(launch.kernel);
-  std::vector<PlannedTask> planned;
-  uint32_t blocks = 0;
-  const auto flush = [&]() -> absl::Status {
-    if (planned.empty()) return absl::OkStatus();
-    Call call{entry, std::exchange(blocks, 0), planned[0]};
-    if (planned.size() > 1 || !call.one.plain) {
-      QD_ASSIGN_OR_RETURN(call.many, tables.Upload(planned, stream));
-    }
-    planned.clear();
-    calls.push_back(call);
-    if (entry.shared_bytes <= 48 * 1024) return absl::OkStatus();
-    return ToStatus(
-        cudaFuncSetAttribute(call.function(), cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             entry.shared_bytes),
-        "raising a kernel's shared memory");
-  };
+  std::vector<PlannedTask> tasks;
+  tasks.reserve(launch.tasks.size());
   for (Task task : launch.tasks) {
     task.context.software |= software;
     // The tile kernel writes row-wise output when it has a place for it.
     if (launch.kernel.orientation == Orientation::kTransposed) task.rowwise = {};
-    const Grid grid = entry.plan(task);
-    if (grid.blocks == 0) continue;
-    if (planned.size() == kMaxBatch || grid.blocks > std::numeric_limits<int32_t>::max() - blocks) {
-      QD_RETURN_IF_ERROR(flush());
-    }
-    planned.push_back({task, grid, IsPlain(launch.kernel, task)});
-    blocks += grid.blocks;
+    tasks.push_back({task, {}, IsPlain(launch.kernel, task)});
   }
-  return flush();
+  const bool alone = tasks.size() == 1 && tasks[0].plain;
+  const KernelForm form = alone ? EntryOf(launch.kernel).one : EntryOf(launch.kernel).many;
+  if (form.shared_bytes > 32 * 1024) {
+    QD_RETURN_IF_ERROR(
+        ToStatus(cudaFuncSetAttribute(form.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                      form.shared_bytes),
+                 "raising a kernel's shared memory"));
+  }
+  for (PlannedTask& planned : tasks) planned.grid = form.plan(planned.task);
+  std::erase_if(tasks, [](const PlannedTask& planned) { return planned.grid.blocks == 0; });
+
+  for (std::span<const PlannedTask> rest = tasks; !rest.empty();) {
+    size_t count = 0;
+    int64_t blocks = 0;
+    while (count < std::min<size_t>(rest.size(), kMaxBatch) &&
+           (count == 0 || blocks + rest[count].grid.blocks <= std::numeric_limits<int32_t>::max()))
+      blocks += rest[count++].grid.blocks;
+    // There must still be enough threads to fill a large GPU several times over.
+    const auto repeats =
+        static_cast<uint32_t>(alone ? 1 : std::clamp<int64_t>(blocks * form.threads >> 20, 1, 4));
+    Call& call = calls.emplace_back(form, 0, rest[0]);
+    for (const PlannedTask& planned : rest.first(count))
+      call.blocks += CeilDiv(planned.grid.blocks, repeats);
+    if (!alone) {
+      QD_ASSIGN_OR_RETURN(call.many, tables.Upload(rest.first(count), repeats, stream));
+    }
+    rest = rest.subspan(count);
+  }
+  return absl::OkStatus();
 }
 
 class CudaReplay final : public Replay {

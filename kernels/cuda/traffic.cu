@@ -7,7 +7,7 @@ namespace quantd::cuda {
 namespace {
 
 // Each block takes kHeld vectors a thread of the larger side, and its share of the smaller side.
-// `across.reciprocal` holds that share, as 128-byte lines for each block in 32.32 fixed point.
+// `share` holds that as 128-byte lines for each block in 32.32 fixed point.
 template <int kHeld>
 struct Traffic : BodyDefaults {
   static constexpr int64_t kBlockVectors = kThreads * kHeld;
@@ -16,8 +16,7 @@ struct Traffic : BodyDefaults {
     const int64_t larger = Max(task.values.pitch, task.rowwise.data.pitch) / 16;
     const int64_t smaller = Min(task.values.pitch, task.rowwise.data.pitch) / 16;
     Grid grid{.blocks = static_cast<uint32_t>(CeilDiv(larger, kBlockVectors))};
-    grid.across.reciprocal =
-        CeilDiv<uint64_t>(CeilDiv<uint64_t>(smaller, 8) << 32, Max(grid.blocks, 1U));
+    grid.share = CeilDiv<uint64_t>(CeilDiv<uint64_t>(smaller, 8) << 32, Max(grid.blocks, 1U));
     return grid;
   }
 
@@ -28,7 +27,7 @@ struct Traffic : BodyDefaults {
 
   static __device__ __forceinline__ Span SpanOf(const Plane& plane, bool larger, const Grid& grid,
                                                 uint32_t block) {
-    const uint64_t share = larger ? uint64_t{kBlockVectors / 8} << 32 : grid.across.reciprocal;
+    const uint64_t share = larger ? uint64_t{kBlockVectors / 8} << 32 : grid.share;
     const int64_t begin = (block * share >> 32) * 8;
     const int64_t end = Min<int64_t>(((block + 1) * share >> 32) * 8, plane.pitch >> 4);
     return {plane.bytes + (begin + threadIdx.x) * 16,

@@ -1,5 +1,5 @@
-// Transposed and both-ways quantize. A thread block reads a 128x128 tile once, casts its rows from
-// registers if they are wanted, and casts its columns through shared memory.
+// Transposed and both-ways quantize. A thread block reads a 128x128 tile into shared memory, and
+// casts its columns from there, and its rows too if they are wanted.
 #include "kernels/cuda/encode.cuh"
 #include "kernels/cuda/swizzle_padding.cuh"
 
@@ -24,6 +24,35 @@ class SharedTile {
 #pragma unroll
     for (int v = 0; v < Values::kVectors; ++v)
       vectors_[Place(row, chunk * Values::kVectors + v)] = values.Get(v);
+  }
+
+  // Copies the whole tile of a plain task, with zeros outside the matrix. No register is held while
+  // the bytes are on their way, so more blocks fit on a multiprocessor.
+  template <int kThreads>
+  __device__ __forceinline__ void Fill(const Plane& plane, uint32_t first_row, int rows,
+                                       uint32_t tile_column) {
+    constexpr int kStep = kThreads / kRowVectors;
+    const int vector = threadIdx.x % kRowVectors, top = threadIdx.x / kRowVectors;
+    const int64_t offset = (int64_t{tile_column} * kRowVectors + vector) * 16;
+    if (offset >= plane.pitch) rows = 0;
+    const uint8_t* from = plane.At(first_row + top, offset);
+#pragma unroll
+    for (int row = 0; row < kSide; row += kStep, from += kStep * plane.pitch) {
+      const auto to =
+          static_cast<uint32_t>(__cvta_generic_to_shared(vectors_ + Place(top + row, vector)));
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                   "r"(top + row < rows ? 16 : 0)
+                   : "memory");
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+  }
+
+  __device__ __forceinline__ Values GetRow(int row, int chunk) const {
+    Values values;
+#pragma unroll
+    for (int v = 0; v < Values::kVectors; ++v)
+      values.Set(v, vectors_[Place(row, chunk * Values::kVectors + v)]);
+    return values;
   }
 
   // Chunk number `chunk` of each column in word number `word` of the rows.
@@ -51,21 +80,23 @@ class SharedTile {
   Vector* vectors_;
 };
 
-// Tiles are visited down bands of kBand tile rows, so that the blocks that run together cover long
-// runs of both the input's rows and the output's. `across` holds the tiles of a band.
+// Tiles are visited down bands of tile rows, so that the blocks that run together write long runs
+// of the output's rows: tall bands for transposed output alone, and low ones for both. `across`
+// holds the tiles of a band.
 template <class F, DType kType>
 struct QuantizeTiles : BodyDefaults {
+  static constexpr bool kSharesMemory = true;
   using Tile = SharedTile<kType>;
   static constexpr int kSharedBytes = kSide * Tile::kRowVectors * sizeof(Vector);
-  static constexpr int kMinBlocks = kType == DType::kF32 ? 2 : 4;
+  static constexpr int kMinBlocks = kType == DType::kF32 ? 3 : 5;
   static constexpr int kRowStep = kThreads / kLanes;
   static constexpr int kHeld = kSide / kRowStep;
-  static constexpr int kBandLog2 = 4;
 
   static Grid Plan(const Task& task) {
     Grid grid = GridOfRows(task);
     const int64_t down = CeilDiv<int64_t>(task.rows, kSide);
-    while (grid.lanes_log2 < kBandLog2 && 2 << grid.lanes_log2 <= down) ++grid.lanes_log2;
+    const uint32_t band_log2 = task.rowwise.data.bytes == nullptr ? 7 : 2;
+    while (grid.lanes_log2 < band_log2 && 2 << grid.lanes_log2 <= down) ++grid.lanes_log2;
     const int64_t band_tiles = CeilDiv<int64_t>(task.columns, kSide) << grid.lanes_log2;
     grid.across = Divisor::Of(band_tiles);
     grid.blocks = grid.work_blocks = band_tiles * CeilDiv<int64_t>(down, 1 << grid.lanes_log2);
@@ -91,7 +122,7 @@ struct QuantizeTiles : BodyDefaults {
 
   template <bool kGeneral>
   static __device__ __forceinline__ void Run(const Task& task, const Grid& grid, uint32_t block) {
-    extern __shared__ Vector shared[];
+    extern __shared__ __align__(128) Vector shared[];
     if (block >= grid.work_blocks) return ClearPadding(task, grid, block);
     const uint32_t band = grid.across.Divide(block);
     const uint32_t within = block - band * grid.across.value;
@@ -107,19 +138,22 @@ struct QuantizeTiles : BodyDefaults {
     const auto at = [&](int i) {
       return Position<kGeneral>::At(grid, first_row + i * kRowStep, chunk);
     };
-    Chunk<kType> held[kHeld];
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) held[i] = Chunk<kType>::Load(task.values, at(i));
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) tile.Put(line + i * kRowStep, lane, held[i]);
-    if (task.rowwise.data.bytes != nullptr) {
-      const Encoder<F, kGeneral> encoder(task);
-#pragma unroll
-      for (int i = 0; i < kHeld; ++i) encoder.Write(held[i], at(i));
+    if constexpr (kGeneral) {
+#pragma unroll 2
+      for (int i = 0; i < kHeld; ++i)
+        tile.Put(line + i * kRowStep, lane, Chunk<kType>::Load(task.values, at(i)));
+    } else {
+      tile.template Fill<kThreads>(task.values, tile_row * kSide,
+                                   Min<uint32_t>(grid.rows - tile_row * kSide, kSide), tile_column);
     }
     __syncthreads();
+    if (task.rowwise.data.bytes != nullptr) {
+      const Encoder<F, kGeneral> encoder(task, task.swizzled);
+#pragma unroll 2
+      for (int i = 0; i < kHeld; ++i) encoder.Write(tile.GetRow(line + i * kRowStep, lane), at(i));
+    }
 
-    const Encoder<F, kGeneral, /*kTransposed=*/true> encoder(task);
+    const Encoder<F, kGeneral, /*kTransposed=*/true> encoder(task, task.swizzled);
     const uint32_t chunk_down = tile_row * kLanes + lane;
     const int count = Min(Max<int>(grid.rows - chunk_down * kChunk, 0), kChunk);
 #pragma unroll 1
