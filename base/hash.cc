@@ -7,11 +7,13 @@
 
 namespace quantd {
 
-uint64_t Checksum(const absl::Cord& bytes) {
+uint64_t Checksum(std::initializer_list<absl::Cord> parts) {
   XXH3_state_t state{};
   XXH3_64bits_reset(&state);
-  for (const std::string_view piece : bytes.Chunks())
-    XXH3_64bits_update(&state, piece.data(), piece.size());
+  for (const absl::Cord& part : parts) {
+    for (const std::string_view piece : part.Chunks())
+      XXH3_64bits_update(&state, piece.data(), piece.size());
+  }
   return XXH3_64bits_digest(&state);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <string>
 #include <string_view>
 
@@ -9,8 +10,8 @@
 
 namespace quantd {
 
-// The 64-bit form, with no seed.
-uint64_t Checksum(const absl::Cord& bytes);
+// The 64-bit form, with no seed, of the parts one after another.
+uint64_t Checksum(std::initializer_list<absl::Cord> parts);
 
 // The 128-bit form, as hex digits.
 std::string Digest(std::string_view text);

@@ -1,5 +1,7 @@
 #include "base/program.h"
 
+#include <sys/resource.h>
+
 #include <cstdlib>
 #include <exception>
 #include <filesystem>
@@ -22,6 +24,13 @@ void MoveToUsersFolder() {
 }
 
 }  // namespace
+
+void AllowManyFiles() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
 
 int RunProgram(std::string_view name, const std::function<absl::Status()>& body) {
   absl::Status status;

@@ -14,4 +14,7 @@ namespace quantd {
 // Under `bazel run`, it first moves to the folder that the user ran Bazel from.
 int RunProgram(std::string_view name, const std::function<absl::Status()>& body);
 
+// Raises the limit on open files as far as it goes.
+void AllowManyFiles();
+
 }  // namespace quantd

@@ -5,6 +5,9 @@
 #include <numeric>
 #include <utility>
 
+#include <set>
+#include "base/address.h"
+#include "base/hash.h"
 #include "base/status_macros.h"
 #include "client/slab.h"
 #include "kernels/names.h"
@@ -68,23 +71,35 @@ absl::Status CheckJob(const Job& job) {
   return CheckJob(source);
 }
 
+bool IsIntact(const v1::QuantizeResult& result) {
+  return result.checksum() == Checksum({result.data(), result.scale(), result.transposed_data(),
+                                        result.transposed_scale()});
+}
+bool IsIntact(const v1::DequantizeResult& result) {
+  return result.checksum() == Checksum({result.values()});
+}
+bool IsIntact(const v1::AmaxResult& /*result*/) { return true; }
+
 template <class Request, class Response>
 absl::Status SendAs(grpc::Status (Stub::*rpc)(grpc::ClientContext*, const Request&, Response*),
                     const Fleet& fleet, std::chrono::milliseconds patience, std::span<Slab> slabs) {
   Request request;
   for (const Slab& slab : slabs) QD_RETURN_IF_ERROR(slab.Fill(*request.add_items()));
   Response response;
-  const auto call = [&](Stub& stub) -> absl::Status {
-    grpc::ClientContext context;
-    QD_RETURN_IF_ERROR(FromGrpc((stub.*rpc)(&context, request, &response)));
+  const auto send = [&](Call& call) -> absl::Status {
+    QD_RETURN_IF_ERROR(FromGrpc((call.stub().*rpc)(call.context(), request, &response)));
     if (response.results_size() != request.items_size())
       return absl::InternalError("the daemon's response lacks results");
     for (int i = 0; const auto& result : response.results()) {
-      QD_RETURN_IF_ERROR(About(slabs[i++].job->name, FromItemError(result.error())));
+      const Slab& slab = slabs[i++];
+      QD_RETURN_IF_ERROR(About(slab.job->name, FromItemError(result.error())));
+      if (slab.checksums && !IsIntact(result))
+        return absl::DataLossError(slab.job->name +
+                                   ": the response's bytes do not match their checksum");
     }
     return absl::OkStatus();
   };
-  QD_RETURN_IF_ERROR(fleet.Call(call, patience));
+  QD_RETURN_IF_ERROR(fleet.Send(send, patience));
   for (int i = 0; Slab& slab : slabs) QD_RETURN_IF_ERROR(slab.Take(response.results(i++)));
   return absl::OkStatus();
 }
@@ -98,6 +113,7 @@ Client::Client(ClientOptions options, Fleet fleet)
       pool_(std::make_unique<ThreadPool>(options_.calls_in_flight *
                                          static_cast<int>(options_.servers.size()))) {
   for (const auto& connection : fleet_.connections()) {
+    checksums_ |= !IsUnixAddress(connection->address());
     const v1::Limits& limits = connection->info().limits();
     max_items_ = std::min<size_t>({max_items_, static_cast<size_t>(limits.items_per_request()),
                                    static_cast<size_t>(limits.queued_bytes() >> 14)});
@@ -108,7 +124,8 @@ Client::Client(ClientOptions options, Fleet fleet)
 }
 
 absl::StatusOr<Client> Client::Connect(const ClientOptions& options) {
-  QD_ASSIGN_OR_RETURN(Fleet fleet, Fleet::Open(options.servers, options.connections));
+  QD_ASSIGN_OR_RETURN(Fleet fleet,
+                      Fleet::Open(options.servers, options.connections, options.credentials));
   return Client(options, std::move(fleet));
 }
 
@@ -186,15 +203,21 @@ absl::Status Client::SupplyAmaxes(std::span<Job> jobs, std::vector<Cast>& casts)
 
 absl::Status Client::Run(std::span<Job> jobs, const Progress& progress) const {
   std::vector<Cast> casts;
+  std::set<std::string> formats;
   for (const Job& job : jobs) {
     QD_RETURN_IF_ERROR(About(job.name, CheckJob(job)));
     casts.push_back(job.cast);
+    if (job.cast.kernel.op != Op::kAmax) formats.insert(NameOf(job.cast.kernel.format));
+    if (job.source) formats.insert(NameOf(job.source->cast.kernel.format));
+  }
+  for (const auto& connection : fleet_.connections()) {
+    for (const std::string& format : formats) QD_RETURN_IF_ERROR(connection->CheckFormat(format));
   }
   QD_RETURN_IF_ERROR(SupplyAmaxes(jobs, casts));
   std::vector<Slab> slabs;
   for (size_t i = 0; i < jobs.size(); ++i) {
     for (const Window& window : Slice(jobs[i]))
-      slabs.push_back({&jobs[i], {casts[i].kernel, window, casts[i].options}});
+      slabs.push_back({&jobs[i], {casts[i].kernel, window, casts[i].options}, checksums_});
   }
 
   const std::vector<std::span<Slab>> calls = Pack(slabs);
@@ -223,10 +246,11 @@ bool Client::Shares(const InFile& file, bool write) const {
   v1::DequantizeRequest request;
   if (!Slab{&job, job.cast}.Fill(*request.add_items()).ok()) return false;
   return std::ranges::all_of(fleet_.connections(), [&](const auto& connection) {
-    grpc::ClientContext context;
+    Call call(*connection);
+    call.context()->set_deadline(std::chrono::system_clock::now() + options_.patience);
     v1::DequantizeResponse response;
     return connection->info().file_buffers() &&
-           connection->stub().Dequantize(&context, request, &response).ok() &&
+           call.stub().Dequantize(call.context(), request, &response).ok() &&
            response.results_size() == 1 && !response.results(0).has_error();
   });
 }

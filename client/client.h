@@ -22,6 +22,7 @@ struct Slab;
 struct ClientOptions {
   // HOST:PORT or unix:PATH. Several share the work, and one that is lost has its share retried.
   std::vector<std::string> servers;
+  Credentials credentials;
   // For each server.
   int connections = 8;
   int calls_in_flight = 24;
@@ -89,6 +90,8 @@ class Client {
   ClientOptions options_;
   Fleet fleet_;
   size_t max_items_;
+  // Whether slabs cross a network, and so carry checksums.
+  bool checksums_ = false;
   std::unique_ptr<ThreadPool> pool_;
 };
 

@@ -4,9 +4,13 @@
 #include <random>
 #include <thread>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
+#include "base/address.h"
 #include "base/status_macros.h"
 #include "grpcpp/create_channel.h"
 #include "grpcpp/security/credentials.h"
+#include "proto/metadata.h"
 
 namespace quantd {
 namespace {
@@ -15,8 +19,37 @@ using std::chrono::milliseconds;
 
 constexpr std::chrono::seconds kConnectTimeout(10);
 
-grpc::ChannelArguments ChannelArguments() {
+constexpr int kMaxCorruptions = 3;
+
+std::mt19937_64& Random() {
+  thread_local std::mt19937_64 random(uint64_t{std::random_device{}()} << 32 |
+                                      std::random_device{}());
+  return random;
+}
+
+std::string NewId() { return absl::StrCat(absl::Hex(Random()(), absl::kZeroPad16)); }
+
+absl::Status CannotReach(const std::string& address, const grpc::Status& status, bool tls) {
+  if (status.error_code() == grpc::StatusCode::UNAUTHENTICATED)
+    return Invalid(address, ": ", status.error_message(), "; see --token-file");
+  // gRPC's text ends with the cause, but for a failed handshake.
+  const std::string text = status.error_message();
+  const bool handshake = absl::StrContainsIgnoreCase(text, "handshake");
+  const size_t start = handshake ? text.find("andshake") - 1 : text.rfind(": ") + 2;
+  const bool dropped = absl::StrContainsIgnoreCase(text, "closed") ||
+                       absl::StrContains(text, "reset") || absl::StrContains(text, "pipe");
+  return absl::UnavailableError(absl::StrCat(
+      "cannot reach a daemon at ", address, ": ",
+      start > 1 && start < text.size() ? text.substr(start) : text,
+      !dropped ? ""
+               : absl::StrCat("; it may need ",
+                              tls ? "a client certificate (--tls-cert)" : "TLS (--tls-ca)",
+                              ", or be at its --max-connections")));
+}
+
+grpc::ChannelArguments ChannelArguments(const std::string& server_name) {
   grpc::ChannelArguments arguments;
+  if (!server_name.empty()) arguments.SetSslTargetNameOverride(server_name);
   arguments.SetMaxReceiveMessageSize(-1);
   // Otherwise channels to one address share one connection.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
@@ -40,33 +73,69 @@ absl::Status FromItemError(const v1::ItemError& error) {
   return {static_cast<absl::StatusCode>(error.code()), error.message()};
 }
 
+Call::Call(const Connection& connection, size_t slot)
+    : connection_(connection), stub_(connection.stub(slot)), id_(NewId()) {
+  context_.AddMetadata(kRequestIdKey, id_);
+  if (IsUnixAddress(connection.address_))
+    context_.AddMetadata(kConnectionKey,
+                         absl::StrCat(connection.name_, "-", slot % connection.stubs_.size()));
+  if (connection.token_ == nullptr) return;
+  if (const std::vector<std::string> tokens = connection.token_->Tokens(); !tokens.empty())
+    context_.AddMetadata(kAuthorizationKey, "Bearer " + tokens[0]);
+}
+
+absl::Status Call::Explain(const absl::Status& status) const {
+  if (status.ok()) return status;
+  std::string text(status.message());
+  if (absl::IsUnimplemented(status)) {
+    text = absl::StrCat("the daemon at ", connection_.address_, ", quantd ",
+                        connection_.info_.version(), ", is too old for this call",
+                        text.empty() ? "" : ": ", text);
+  }
+  return {status.code(), absl::StrCat(text, " (request ", id_, ")")};
+}
+
 absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(const std::string& address,
-                                                             int channels) {
-  if (address.find(':') == std::string::npos)
+                                                             int channels,
+                                                             const Credentials& credentials) {
+  if (!IsUnixAddress(address) && !HasPort(address))
     return Invalid("\"", address, "\" is not an address; give HOST:PORT or unix:PATH");
   std::unique_ptr<Connection> connection(new Connection());
   connection->address_ = address;
+  connection->name_ = NewId();
+  if (!credentials.token_file.empty() && !IsUnixAddress(address)) {
+    QD_ASSIGN_OR_RETURN(connection->token_, TokenFile::Open(credentials.token_file));
+  }
+  QD_ASSIGN_OR_RETURN(const auto security, credentials.ForChannel(address));
   for (int i = 0; i < std::max(channels, 1); ++i) {
     connection->stubs_.push_back(v1::QuantService::NewStub(grpc::CreateCustomChannel(
-        address, grpc::InsecureChannelCredentials(), ChannelArguments())));
+        address, security, ChannelArguments(credentials.tls_server_name))));
   }
-  grpc::ClientContext context;
-  context.set_deadline(std::chrono::system_clock::now() + kConnectTimeout);
-  const grpc::Status status = connection->stub().GetInfo(&context, {}, &connection->info_);
+  Call call(*connection);
+  call.context()->set_deadline(std::chrono::system_clock::now() + kConnectTimeout);
+  const grpc::Status status = call.stub().GetInfo(call.context(), {}, &connection->info_);
   if (status.ok()) return connection;
-  // gRPC's text ends with the cause.
-  const std::string text = status.error_message();
-  const size_t cause = text.rfind(": ");
-  return absl::UnavailableError(
-      absl::StrCat("cannot reach a daemon at ", address, ": ",
-                   cause == std::string::npos ? text : text.substr(cause + 2)));
+  return CannotReach(address, status, credentials.UsesTls(address));
 }
 
-absl::StatusOr<Fleet> Fleet::Open(const std::vector<std::string>& addresses, int channels) {
+absl::Status Connection::CheckFormat(std::string_view name) const {
+  const std::pair<std::string_view, std::string_view> parts = absl::StrSplit(name, ':');
+  for (const v1::FormatDescription& format : info_.formats()) {
+    if (format.name() == parts.first &&
+        (parts.second.empty() || std::ranges::count(format.rules(), parts.second) > 0))
+      return absl::OkStatus();
+  }
+  return Invalid("the daemon at ", address_, ", quantd ", info_.version(), ", is too old to have ",
+                 name);
+}
+
+absl::StatusOr<Fleet> Fleet::Open(const std::vector<std::string>& addresses, int channels,
+                                  const Credentials& credentials) {
   if (addresses.empty()) return Invalid("no daemon's address was given");
   Fleet fleet;
   for (const std::string& address : addresses) {
-    QD_ASSIGN_OR_RETURN(fleet.connections_.emplace_back(), Connection::Open(address, channels));
+    QD_ASSIGN_OR_RETURN(fleet.connections_.emplace_back(),
+                        Connection::Open(address, channels, credentials));
   }
   return fleet;
 }
@@ -77,15 +146,17 @@ int64_t Fleet::losses() const {
   return losses;
 }
 
-absl::Status Fleet::Call(const std::function<absl::Status(v1::QuantService::Stub&)>& call,
+absl::Status Fleet::Send(const std::function<absl::Status(Call&)>& body,
                          milliseconds patience) const {
   const auto give_up = std::chrono::steady_clock::now() + patience;
   milliseconds pause(2);
+  int corruptions = 0;
   for (size_t losses = 0;;) {
     Connection& chosen = **std::ranges::min_element(
         connections_, {}, [](const auto& c) { return std::pair<bool, int>(c->lost_, c->calls_); });
     ++chosen.calls_;
-    const absl::Status status = call(chosen.stub(chosen.next_slot_++));
+    Call call(chosen, chosen.next_slot_++);
+    const absl::Status status = call.Explain(body(call));
     --chosen.calls_;
     chosen.lost_ = absl::IsUnavailable(status) || (chosen.lost_ && !status.ok());
     if (absl::IsUnavailable(status)) {
@@ -93,10 +164,10 @@ absl::Status Fleet::Call(const std::function<absl::Status(v1::QuantService::Stub
       if (++losses < connections_.size()) continue;
       return About("lost the daemon at " + chosen.address_, status);
     }
+    if (absl::IsDataLoss(status) && ++corruptions < kMaxCorruptions) continue;
     if (!absl::IsResourceExhausted(status)) return status;
     if (std::chrono::steady_clock::now() > give_up) return About(chosen.address_, status);
-    thread_local std::minstd_rand random(std::random_device{}());
-    std::this_thread::sleep_for(pause * std::uniform_real_distribution(0.5, 1.5)(random));
+    std::this_thread::sleep_for(pause * std::uniform_real_distribution(0.5, 1.5)(Random()));
     pause = std::min(pause * 2, milliseconds(500));
   }
 }

@@ -9,6 +9,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/secrets.h"
+#include "client/credentials.h"
 #include "quantd/v1/quantd.grpc.pb.h"
 
 namespace quantd {
@@ -16,25 +18,51 @@ namespace quantd {
 absl::Status FromGrpc(const grpc::Status& status);
 absl::Status FromItemError(const v1::ItemError& error);
 
+class Connection;
+
+// One call to a daemon, with its token and an id that the daemon's log quotes.
+class Call {
+ public:
+  // Equal `slot`s give the same channel.
+  explicit Call(const Connection& connection, size_t slot = 0);
+
+  v1::QuantService::Stub& stub() const { return stub_; }
+  grpc::ClientContext* context() { return &context_; }
+  // Adds the call's id to a failure, and says so if the daemon is too old for the call.
+  absl::Status Explain(const absl::Status& status) const;
+
+ private:
+  const Connection& connection_;
+  v1::QuantService::Stub& stub_;
+  grpc::ClientContext context_;
+  const std::string id_;
+};
+
 // One daemon. Thread-safe.
 class Connection {
  public:
   // `address` is HOST:PORT or unix:PATH. Opens `channels` connections, since one carries only a
   // fraction of what a daemon can take. Fails, naming the address, if the daemon does not answer.
-  static absl::StatusOr<std::unique_ptr<Connection>> Open(const std::string& address, int channels);
+  static absl::StatusOr<std::unique_ptr<Connection>> Open(const std::string& address, int channels,
+                                                          const Credentials& credentials = {});
 
   const std::string& address() const { return address_; }
   const v1::GetInfoResponse& info() const { return info_; }
 
-  // Equal `slot`s give the same channel.
+  // Equal `slot`s give the same channel. A Call adds what the daemon may need besides.
   v1::QuantService::Stub& stub(size_t slot = 0) const { return *stubs_[slot % stubs_.size()]; }
 
+  // Refuses a format, or a rule, that the daemon is too old to have.
+  absl::Status CheckFormat(std::string_view name) const;
+
  private:
+  friend class Call;
   friend class Fleet;
   Connection() = default;
 
-  std::string address_;
+  std::string address_, name_;
   v1::GetInfoResponse info_;
+  std::shared_ptr<TokenFile> token_;
   std::vector<std::unique_ptr<v1::QuantService::Stub>> stubs_;
   std::atomic<int> calls_ = 0;
   std::atomic<size_t> next_slot_ = 0;
@@ -45,14 +73,15 @@ class Connection {
 // Daemons that share work. Thread-safe.
 class Fleet {
  public:
-  static absl::StatusOr<Fleet> Open(const std::vector<std::string>& addresses, int channels);
+  static absl::StatusOr<Fleet> Open(const std::vector<std::string>& addresses, int channels,
+                                    const Credentials& credentials);
 
   const std::vector<std::unique_ptr<Connection>>& connections() const { return connections_; }
 
-  // Makes `call` on the least busy daemon. While it is kResourceExhausted, backs off and makes it
-  // again, for up to `patience`. If it is kUnavailable, makes it on another daemon, and leaves the
-  // first alone for as long as any other is left.
-  absl::Status Call(const std::function<absl::Status(v1::QuantService::Stub&)>& call,
+  // Runs `body` with a call to the least busy daemon. While it is kResourceExhausted, backs off and
+  // runs it again, for up to `patience`; after kDataLoss, a few times. If it is kUnavailable, turns
+  // to another daemon, and leaves the first alone for as long as any other is left.
+  absl::Status Send(const std::function<absl::Status(Call&)>& body,
                     std::chrono::milliseconds patience) const;
 
   // How many calls have been cut off. A daemon may still be at work on each of them.

@@ -4,7 +4,8 @@
 
 namespace quantd {
 
-Lease::Lease(const Connection& connection) : stream_(connection.stub().Lease(&context_)) {}
+Lease::Lease(const Connection& connection)
+    : call_(connection), stream_(call_.stub().Lease(call_.context())) {}
 
 Lease::~Lease() {
   if (!ended_.ok()) return;
@@ -17,11 +18,11 @@ absl::StatusOr<v1::LeaseResponse> Lease::Exchange(const v1::LeaseRequest& reques
   QD_RETURN_IF_ERROR(ended_);
   v1::LeaseResponse response;
   if (!stream_->Write(request) || !stream_->Read(&response)) {
-    ended_ = FromGrpc(stream_->Finish());
+    ended_ = call_.Explain(FromGrpc(stream_->Finish()));
     ended_.Update(absl::UnavailableError("the lease has ended"));
     return ended_;
   }
-  QD_RETURN_IF_ERROR(FromItemError(response.error()));
+  QD_RETURN_IF_ERROR(call_.Explain(FromItemError(response.error())));
   return response;
 }
 

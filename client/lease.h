@@ -32,7 +32,7 @@ class Lease {
   absl::StatusOr<v1::LeaseResponse> Exchange(const v1::LeaseRequest& request);
 
   std::mutex mutex_;
-  grpc::ClientContext context_;
+  Call call_;
   std::unique_ptr<grpc::ClientReaderWriter<v1::LeaseRequest, v1::LeaseResponse>> stream_;
   absl::Status ended_;
 };

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/hash.h"
 #include "base/rows.h"
 #include "base/status_macros.h"
 #include "client/transposed.h"
@@ -87,6 +88,7 @@ absl::Status Slab::FillBuffer(Part part, v1::Buffer& buffer) const {
     if (job->Writes(part)) return absl::OkStatus();
     QD_ASSIGN_OR_RETURN(const absl::Cord content, Read(part));
     buffer.set_content(content);
+    if (checksums) buffer.set_checksum(Checksum({content}));
     return absl::OkStatus();
   }
   buffer.set_row_pitch(Pitch(part));
@@ -108,7 +110,8 @@ absl::Status Slab::FillBuffer(Part part, v1::Buffer& buffer) const {
 
 absl::Status Slab::FillInput(v1::Tensor& tensor) const {
   if (Job* source = job->source.get())
-    return Slab{source, {source->cast.kernel, cast.window, source->cast.options}}.FillInput(tensor);
+    return Slab{source, {source->cast.kernel, cast.window, source->cast.options}, checksums}
+        .FillInput(tensor);
   tensor.add_shape(cast.window.total_rows);
   tensor.add_shape(cast.window.total_columns);
   if (!cast.window.whole()) {
@@ -142,6 +145,7 @@ absl::Status Slab::Fill(v1::QuantizeItem& item) const {
   if (options.stochastic_seed) item.set_stochastic_seed(*options.stochastic_seed);
   item.set_scale_rounding(static_cast<v1::ScaleRounding>(options.scale_rounding));
   item.set_measure_error(job->measuring != Measuring::kOff);
+  item.set_want_checksum(checksums);
   item.set_discard_output(job->measuring == Measuring::kOnly);
   QD_RETURN_IF_ERROR(FillBuffer(kData, *item.mutable_data()));
   QD_RETURN_IF_ERROR(FillBuffer(kScale, *item.mutable_scale()));
@@ -155,6 +159,7 @@ absl::Status Slab::Fill(v1::QuantizeItem& item) const {
 absl::Status Slab::Fill(v1::DequantizeItem& item) const {
   item.set_dtype(ToWire(cast.kernel.dtype));
   item.set_measure_error(job->measuring == Measuring::kOnly);
+  item.set_want_checksum(checksums);
   QD_RETURN_IF_ERROR(FillBuffer(kValues, *item.mutable_values()));
   return FillInput(*item.mutable_input());
 }

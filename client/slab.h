@@ -26,6 +26,7 @@ struct Slab {
   Job* job = nullptr;
   // The job's, narrowed to the window.
   Cast cast;
+  bool checksums = false;
   SlabResult result;
 
   // These read the inputs that travel.

@@ -8,8 +8,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "grpcpp/generic/callback_generic_service.h"
 #include "grpcpp/server.h"
 #include "prometheus/exposer.h"
+#include "server/access.h"
 #include "server/engine.h"
 #include "server/service.h"
 
@@ -20,11 +22,13 @@ struct DaemonOptions {
   std::vector<std::string> listen = {"127.0.0.1:7470"};
   // HOST:PORT, or "off".
   std::string metrics_listen = "127.0.0.1:7471";
+  // HOST:PORT of a port that serves only health, with no TLS. Empty for none.
+  std::string health_listen;
   std::vector<std::string> data_roots;
-  // Allows addresses other than loopback.
-  bool insecure = false;
+  AccessOptions access;
   mode_t socket_mode = 0660;
   Limits limits;
+  LogOptions logging;
   // Called, from any thread, when a device has failed for good. Health is failing by then.
   std::function<void(const absl::Status&)> on_lost = [](const absl::Status&) {};
 
@@ -43,6 +47,7 @@ class Daemon {
   // With the ports that were taken.
   const std::vector<std::string>& addresses() const { return addresses_; }
   const std::string& metrics_address() const { return metrics_address_; }
+  const std::string& health_address() const { return health_address_; }
   Engine& engine() { return engine_; }
 
   // Fails health and refuses new work, lets accepted casts finish for up to `grace`, then cancels
@@ -54,14 +59,17 @@ class Daemon {
 
   absl::Status ServeMetrics(const std::string& address);
   absl::Status ServeGrpc(const DaemonOptions& options);
+  absl::Status ServeHealth(const std::string& address);
   void GoUnready();
 
   Engine engine_;
   Service service_;
+  // gRPC starts no server without a service.
+  grpc::CallbackGenericService unimplemented_;
   std::vector<std::string> addresses_;
-  std::string metrics_address_;
+  std::string metrics_address_, health_address_;
   std::unique_ptr<prometheus::Exposer> exposer_;
-  std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<grpc::Server> server_, health_server_;
 };
 
 }  // namespace quantd

@@ -32,12 +32,14 @@ Engine::Engine(DeviceSet devices, DataRoots roots, const Limits& limits,
       devices_(std::move(devices)),
       roots_(std::move(roots)),
       metrics_(limits.max_queued_bytes),
-      regions_([this](int count, int64_t bytes) { metrics_.ChangeRegions(count, bytes); }) {
+      regions_([this](int count, int64_t bytes) { metrics_.ChangeRegions(count, bytes); }),
+      budget_(limits.max_queued_bytes, [this](int64_t change) { metrics_.ChangeMemory(change); }) {
   for (const ReadyDevice& ready : devices_.devices) {
     Metrics::OfDevice& metrics = *device_metrics_.emplace_back(std::make_unique<Metrics::OfDevice>(
         metrics_, ready.info(), ready.peak_bytes_per_second(), ready.measured_bytes_per_second));
     Scheduler::Options options{
         .bulk_lanes = BulkLanes(ready.info(), devices_.devices.size()),
+        .max_kernel_seconds = limits.max_kernel_seconds,
         .executor = {.launched =
                          [&metrics](const Launch& launch, double seconds) {
                            metrics.RecordKernel(launch.kernel, Source::kRequest, 1, launch.bytes,
@@ -61,26 +63,6 @@ absl::StatusOr<size_t> Engine::FindDevice(std::string_view id) const {
     if (SameDeviceId(devices_.devices[i].info().id, id)) return i;
   }
   return absl::NotFoundError(absl::StrCat("this daemon has no device \"", id.substr(0, 64), "\""));
-}
-
-absl::StatusOr<Engine::Reservation> Engine::Reserve(int64_t bytes) {
-  if (bytes > limits_.max_queued_bytes) {
-    return Invalid("the request needs ", bytes, " bytes, over the limit of ",
-                   limits_.max_queued_bytes, " (--max-queued-bytes); send it in parts");
-  }
-  int64_t before = reserved_;
-  do {
-    if (before + bytes > limits_.max_queued_bytes) {
-      return absl::ResourceExhaustedError(absl::StrCat("busy: calls in progress hold ", before,
-                                                       " of ", limits_.max_queued_bytes,
-                                                       " bytes (--max-queued-bytes)"));
-    }
-  } while (!reserved_.compare_exchange_weak(before, before + bytes));
-  metrics_.ChangeMemory(bytes);
-  return Reservation(nullptr, [this, bytes](void* /*nothing*/) {
-    reserved_ -= bytes;
-    metrics_.ChangeMemory(-bytes);
-  });
 }
 
 void Engine::Submit(Request& request) {

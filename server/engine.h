@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/budget.h"
 #include "server/data_roots.h"
 #include "server/devices.h"
 #include "server/limits.h"
@@ -28,16 +29,12 @@ class Engine {
   const DeviceSet& devices() const { return devices_; }
   const DataRoots& roots() const { return roots_; }
   RegionTable& regions() { return regions_; }
+  Budget& budget() { return budget_; }
   Metrics& metrics() { return metrics_; }
   Metrics::OfDevice& metrics(size_t device) { return *device_metrics_[device]; }
   Scheduler& scheduler(size_t device) { return *schedulers_[device]; }
 
   absl::StatusOr<size_t> FindDevice(std::string_view id) const;
-
-  // A share of the byte budget, which is given back when this is destroyed.
-  using Reservation = std::shared_ptr<void>;
-  // Never waits: with no room it is kResourceExhausted.
-  absl::StatusOr<Reservation> Reserve(int64_t bytes);
 
   // Gives each item that has no device to the least loaded, and queues them all.
   void Submit(Request& request);
@@ -48,7 +45,7 @@ class Engine {
   const DataRoots roots_;
   Metrics metrics_;
   RegionTable regions_;
-  std::atomic<int64_t> reserved_ = 0;
+  Budget budget_;
   std::atomic<size_t> turn_ = 0;
   std::vector<std::unique_ptr<Metrics::OfDevice>> device_metrics_;
   std::vector<std::unique_ptr<Scheduler>> schedulers_;

@@ -106,6 +106,7 @@ absl::Status Executor::RunOnDevice(std::span<Item* const> items, const Layout& l
     if (item.measure != Measure::kNothing)
       list.AddErrorMeasurement(item.cast, planes, device + layout.restored[i], result, 2);
   }
+  const std::shared_ptr<void> watch = observer_.watch();
   absl::Status status;
   if (host != device) status = stream_->CopyBytes(device, host, layout.outputs);
   if (status.ok()) status = list.Enqueue(*stream_);

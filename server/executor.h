@@ -22,6 +22,8 @@ class Executor {
     std::function<void(const Launch&, double seconds)> launched;
     // A buffer's bytes have been read or written.
     std::function<void(const Buffer&)> moved;
+    // What it returns is held for as long as the device is waited for.
+    std::function<std::shared_ptr<void>()> watch;
   };
 
   Executor(Device& device, const DataRoots& roots, Observer observer)

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "base/hash.h"
 #include "base/rows.h"
 #include "base/status_macros.h"
 
@@ -27,6 +28,8 @@ absl::StatusOr<File> OpenRange(const Buffer& buffer, const DataRoots& roots) {
 
 absl::Status ReadBuffer(const Buffer& buffer, const DataRoots& roots, uint8_t* to) {
   if (const auto* message = std::get_if<MessageBytes>(&buffer.location)) {
+    if (message->checksum && *message->checksum != Checksum({message->content}))
+      return absl::DataLossError("the request's bytes do not match their checksum");
     CopyFromCord(message->content, buffer.pitch, {to, buffer.extent.row_bytes}, buffer.extent);
     return absl::OkStatus();
   }

@@ -45,11 +45,38 @@ void AddLimitFlags(CLI::App& app, Limits& limits) {
        int64_t{1} << 50);
   count("--max-items", limits.max_items, "Items in a request");
   count("--max-rank", limits.max_rank, "Axes of a tensor");
+  count("--max-connections", limits.max_connections, "Connections at once");
   count("--max-leases", limits.max_leases, "CUDA IPC clients at once");
   count("--max-regions", limits.max_regions, "CUDA IPC regions of one client");
   size("--max-benchmark-bytes", limits.max_benchmark_bytes, "Device memory of a benchmark",
        int64_t{1} << 50);
   count("--max-benchmark-seconds", limits.max_benchmark_seconds, "The time of one Benchmark call");
+  const auto seconds = [&](const std::string& name, double& value, const std::string& help) {
+    app.add_option(name, value, help)->check(CLI::Range(0.1, 1e6).description(""))->group("Limits");
+  };
+  seconds("--max-kernel-seconds", limits.max_kernel_seconds, "After this, a GPU counts as hung");
+  seconds("--max-response-seconds", limits.max_response_seconds,
+          "A client's time to read a response");
+}
+
+void AddAccessFlags(CLI::App& app, AccessOptions& access) {
+  const auto file = [&](const std::string& name, std::string& value, const std::string& help) {
+    // An empty name, as from a variable that is not set, must not turn a guard off.
+    app.add_option(name, value, help)
+        ->check(CLI::ExistingFile.description(""))
+        ->type_name("FILE")
+        ->group("Access");
+  };
+  file("--tls-cert", access.tls_cert,
+       "Serves TCP addresses with TLS, under this certificate chain");
+  file("--tls-key", access.tls_key, "The certificate's key");
+  file("--tls-client-ca", access.tls_client_ca,
+       "Admits only clients with a certificate that this signed");
+  file("--token-file", access.token_file,
+       "Admits only calls with one of these tokens, one on each line");
+  app.add_flag("--insecure", access.insecure,
+               "Allows addresses other than loopback, open to all who reach them")
+      ->group("Access");
 }
 
 void AddFlags(CLI::App& app, Flags& flags) {
@@ -66,8 +93,9 @@ void AddFlags(CLI::App& app, Flags& flags) {
                  "Lets clients name files beneath DIR; may be repeated")
       ->type_name("DIR[:ro]")
       ->default_str("");
-  app.add_flag("--insecure", flags.daemon.insecure,
-               "Allows addresses other than loopback, open to all who reach them");
+  app.add_option("--health-listen", flags.daemon.health_listen,
+                 "HOST:PORT that serves only gRPC health, with no TLS, for probes")
+      ->type_name("ADDR");
   app.add_option_function<std::string>(
          "--socket-mode",
          [&](const std::string& octal) {
@@ -83,6 +111,12 @@ void AddFlags(CLI::App& app, Flags& flags) {
                  "How long accepted work may run after SIGTERM")
       ->check(CLI::NonNegativeNumber.description(""));
   app.add_flag("--quiet", flags.quiet, "Logs only warnings and errors");
+  app.add_option("--slow-seconds", flags.daemon.logging.slow_seconds, "Logs calls that take longer")
+      ->check(CLI::NonNegativeNumber.description(""));
+  app.add_flag_callback(
+      "--no-request-log", [&] { flags.daemon.logging.enabled = false; },
+      "Logs no failed or slow calls");
+  AddAccessFlags(app, flags.daemon.access);
   AddLimitFlags(app, flags.daemon.limits);
   app.footer(
       "Example:\n  quantd --listen unix:/run/quantd.sock --listen 127.0.0.1:7470 --data-root "
@@ -102,9 +136,11 @@ absl::Status Serve(Flags& flags) {
   // Blocked before any thread starts, so that only sigwait sees them.
   sigset_t signals;
   sigemptyset(&signals);
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) sigaddset(&signals, signal);
+  for (const int signal : {SIGINT, SIGTERM}) sigaddset(&signals, signal);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  std::signal(SIGPIPE, SIG_IGN);
+  // SIGHUP asks for a reload by custom, and files are reloaded without it.
+  for (const int signal : {SIGPIPE, SIGHUP, SIGXFSZ}) std::signal(signal, SIG_IGN);
+  std::signal(SIGALRM, [](int /*signal*/) { _exit(1); });
 
   std::atomic<bool> lost = false;
   flags.daemon.on_lost = [&lost](const absl::Status& status) {
@@ -119,15 +155,18 @@ absl::Status Serve(Flags& flags) {
                       Daemon::Start(flags.daemon, std::move(devices)));
   // Scripts wait for this line, and read the ports from it.
   std::cout << "ready listen=" << absl::StrJoin(daemon->addresses(), ",") << " metrics="
-            << (daemon->metrics_address().empty() ? "off" : daemon->metrics_address()) << '\n'
+            << (daemon->metrics_address().empty() ? "off" : daemon->metrics_address())
+            << (daemon->health_address().empty() ? "" : " health=") << daemon->health_address()
+            << '\n'
             << std::flush;
 
   int received = 0;
   sigwait(&signals, &received);
   LOG(INFO) << "Stopping";
   // A hung device or file system could hold the rest up for ever. SIGALRM ends the process.
-  alarm(flags.grace_seconds + 5);
-  daemon->Stop(std::chrono::seconds(flags.grace_seconds));
+  const int grace = lost ? std::min(flags.grace_seconds, 2) : flags.grace_seconds;
+  alarm(grace + 5);
+  daemon->Stop(std::chrono::seconds(grace));
   return lost ? absl::InternalError("stopped because a device failed") : absl::OkStatus();
 }
 
@@ -150,6 +189,7 @@ int main(int argc, char** argv) {
     absl::SetStderrThreshold(flags.quiet ? absl::LogSeverityAtLeast::kWarning
                                          : absl::LogSeverityAtLeast::kInfo);
     quantd::KeepLargeAllocations();
+    quantd::AllowManyFiles();
     return quantd::Serve(flags);
   });
 }

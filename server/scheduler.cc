@@ -23,7 +23,10 @@ int64_t LoadOf(const Item& item) { return item.cast.Bytes() + 256; }
 }  // namespace
 
 Scheduler::Scheduler(Device& device, const DataRoots& roots, Options options)
-    : device_(device), roots_(roots), options_(std::move(options)) {
+    : device_(device),
+      roots_(roots),
+      options_(std::move(options)),
+      watchdog_(std::chrono::duration<double>(options_.max_kernel_seconds)) {
   lanes_.emplace_back([this] { RunLane(small_); });
   for (int i = 0; i < options_.bulk_lanes; ++i) lanes_.emplace_back([this] { RunLane(bulk_); });
 }
@@ -106,7 +109,9 @@ void Scheduler::Complete(const std::vector<Taken>& batch) {
 }
 
 void Scheduler::RunLane(Queue& queue) {
-  Executor executor(device_, roots_, options_.executor);
+  Executor::Observer observer = options_.executor;
+  observer.watch = [this] { return WatchDevice(); };
+  Executor executor(device_, roots_, observer);
   std::unique_lock lock(mutex_);
   while (true) {
     queue.wake.wait(lock, [&] { return !stopped_.ok() || (!alone_ && !queue.waiting.empty()); });
@@ -131,7 +136,10 @@ absl::Status Scheduler::RunAlone(const std::function<absl::Status()>& step) {
   batch_ended_.wait(lock, [this] { return running_ == 0; });
   absl::Status status = stopped_;
   lock.unlock();
-  if (status.ok()) status = step();
+  if (status.ok()) {
+    const Watchdog::Guard watch = WatchDevice();
+    status = step();
+  }
   NoteFailure(status);
   lock.lock();
   alone_ = false;
@@ -139,6 +147,16 @@ absl::Status Scheduler::RunAlone(const std::function<absl::Status()>& step) {
     if (!queue->waiting.empty()) queue->wake.notify_one();
   }
   return status;
+}
+
+// A CPU's work can be slow for any length of time, and never hangs.
+Watchdog::Guard Scheduler::WatchDevice() {
+  if (!device_.info().is_gpu) return nullptr;
+  return watchdog_.Watch([this] {
+    NoteFailure(
+        absl::DataLossError(absl::StrCat("a kernel has run for over ", options_.max_kernel_seconds,
+                                         " seconds (--max-kernel-seconds)")));
+  });
 }
 
 void Scheduler::NoteFailure(const absl::Status& status) {

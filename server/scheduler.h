@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "base/watchdog.h"
 #include "server/executor.h"
 #include "server/work.h"
 
@@ -27,6 +28,8 @@ class Scheduler {
  public:
   struct Options {
     int bulk_lanes = 2;
+    // A GPU that takes longer over one batch has hung, and counts as lost.
+    double max_kernel_seconds = 60;
     Executor::Observer executor;
     // A batch has left the queue, where its first item waited this long.
     std::function<void(int items, double waited_seconds)> on_batch;
@@ -74,6 +77,7 @@ class Scheduler {
   absl::Status RunBatch(Executor& executor, const std::vector<Taken>& batch);
   void Complete(const std::vector<Taken>& batch);
   void NoteFailure(const absl::Status& status);
+  Watchdog::Guard WatchDevice();
   bool Idle() const { return small_.waiting.empty() && bulk_.waiting.empty(); }
 
   Device& device_;
@@ -89,6 +93,7 @@ class Scheduler {
   int running_ = 0;
   bool alone_ = false;
   absl::Status stopped_;
+  Watchdog watchdog_;
   std::vector<std::jthread> lanes_;
 };
 

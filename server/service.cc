@@ -30,14 +30,6 @@ bool OverUnixSocket(const grpc::ServerContextBase& context) {
   return context.peer().starts_with("unix");
 }
 
-// Runs a blocking handler, and counts it.
-grpc::Status Counted(Metrics& metrics, std::string_view rpc, const auto& handler) {
-  const Clock::time_point start = Clock::now();
-  const absl::Status status = handler();
-  metrics.RecordCall(rpc, status.code(), SecondsSince(start));
-  return ToGrpc(status);
-}
-
 int64_t ResponseBytes(const Item& item) {
   int64_t bytes = kResultOverhead;
   for (const Buffer& buffer : item.buffers)
@@ -65,9 +57,15 @@ class Service::CastCall final : public grpc::ServerUnaryReactor {
  public:
   CastCall(Service& service, std::string_view rpc, grpc::CallbackServerContext& context,
            const RequestMessage& message, ResponseMessage& response)
-      : service_(service), engine_(service.engine_), rpc_(rpc) {
+      : service_(service),
+        engine_(service.engine_),
+        context_(context),
+        log_(engine_.metrics(), service.logging_, rpc, context) {
     ++service_.casts_;
-    if (const absl::Status refusal = Admit(context, message); !refusal.ok()) {
+    const absl::Status refusal = Admit(context, message);
+    // gRPC would keep the inputs until the response has left, counted by no budget if refused.
+    const_cast<RequestMessage&>(message).Clear();
+    if (!refusal.ok()) {
       request_.items.clear();
       End(refusal);
       return;
@@ -82,7 +80,10 @@ class Service::CastCall final : public grpc::ServerUnaryReactor {
   }
 
   void OnDone() override {
-    engine_.metrics().RecordCall(rpc_, code_, SecondsSince(start_));
+    watch_ = nullptr;
+    if (unread_)
+      status_ = absl::CancelledError("the response was not read in time (--max-response-seconds)");
+    log_.End(status_);
     Service& service = service_;
     delete this;
     --service.casts_;
@@ -91,6 +92,7 @@ class Service::CastCall final : public grpc::ServerUnaryReactor {
  private:
   absl::Status Admit(const grpc::CallbackServerContext& context, const RequestMessage& message) {
     QD_RETURN_IF_ERROR(service_.Open());
+    QD_RETURN_IF_ERROR(CheckKnown(message));
     const Limits& limits = engine_.limits();
     if (message.items_size() > limits.max_items)
       return Invalid(message.items_size(), " items are over the limit of ", limits.max_items,
@@ -115,7 +117,7 @@ class Service::CastCall final : public grpc::ServerUnaryReactor {
       response_bytes += ResponseBytes(item);
       held += item.HeldBytes() + kItemOverhead;
     }
-    QD_ASSIGN_OR_RETURN(reservation_, engine_.Reserve(held));
+    QD_ASSIGN_OR_RETURN(reservation_, engine_.budget().Reserve(ConnectionOf(context), held));
     return absl::OkStatus();
   }
 
@@ -127,27 +129,45 @@ class Service::CastCall final : public grpc::ServerUnaryReactor {
         Encode(item, result);
       } else {
         Encode(item.status, *result.mutable_error());
-        engine_.metrics().RecordFailedItem(rpc_, item.status.code());
+        log_.NoteFailedItem(item.status);
       }
     }
   }
 
   void End(const absl::Status& status) {
-    code_ = status.code();
+    status_ = status;
+    watch_ = service_.unread_.Watch([this] {
+      unread_ = true;
+      context_.TryCancel();
+    });
     Finish(ToGrpc(status));
   }
 
   Service& service_;
   Engine& engine_;
-  const std::string_view rpc_;
-  const Clock::time_point start_ = Clock::now();
-  absl::StatusCode code_ = absl::StatusCode::kOk;
-  Engine::Reservation reservation_;
+  grpc::CallbackServerContext& context_;
+  CallLog log_;
+  absl::Status status_;
+  Watchdog::Guard watch_;
+  bool unread_ = false;
+  Budget::Reservation reservation_;
   Request request_;
 };
 
-Service::Service(Engine& engine)
-    : engine_(engine), info_(Describe(engine)), benchmarking_(engine.devices().devices.size()) {}
+Service::Service(Engine& engine, const LogOptions& logging)
+    : engine_(engine),
+      logging_(logging),
+      unread_(std::chrono::duration<double>(engine.limits().max_response_seconds)),
+      info_(Describe(engine)),
+      benchmarking_(engine.devices().devices.size()) {}
+
+grpc::Status Service::Serve(std::string_view rpc, const grpc::ServerContext& context,
+                            const std::function<absl::Status(CallLog&)>& handler) {
+  CallLog log(engine_.metrics(), logging_, rpc, context);
+  const absl::Status status = handler(log);
+  log.End(status, /*stream=*/true);
+  return ToGrpc(status);
+}
 
 absl::Status Service::Wanted(const grpc::ServerContextBase& context) {
   if (context.deadline() < std::chrono::system_clock::now())
@@ -159,10 +179,9 @@ absl::Status Service::Open() const {
   return draining_ ? absl::UnavailableError("the daemon is stopping") : absl::OkStatus();
 }
 
-grpc::Status Service::GetInfo(grpc::ServerContext* /*context*/,
-                              const v1::GetInfoRequest* /*request*/,
+grpc::Status Service::GetInfo(grpc::ServerContext* context, const v1::GetInfoRequest* /*request*/,
                               v1::GetInfoResponse* response) {
-  return Counted(engine_.metrics(), "GetInfo", [&] {
+  return Serve("GetInfo", *context, [&](CallLog& /*log*/) {
     *response = info_;
     return absl::OkStatus();
   });
@@ -188,11 +207,11 @@ grpc::ServerUnaryReactor* Service::Amax(grpc::CallbackServerContext* context,
 
 grpc::Status Service::Lease(grpc::ServerContext* context,
                             grpc::ServerReaderWriter<v1::LeaseResponse, v1::LeaseRequest>* stream) {
-  return Counted(engine_.metrics(), "Lease", [&] { return ServeLease(*context, *stream); });
+  return Serve("Lease", *context, [&](CallLog& log) { return ServeLease(*context, log, *stream); });
 }
 
 absl::Status Service::ServeLease(
-    grpc::ServerContext& context,
+    grpc::ServerContext& context, CallLog& log,
     grpc::ServerReaderWriter<v1::LeaseResponse, v1::LeaseRequest>& stream) {
   QD_RETURN_IF_ERROR(Open());
   if (!OverUnixSocket(context))
@@ -205,6 +224,7 @@ absl::Status Service::ServeLease(
   RegionLease lease(engine_.regions(), engine_.limits().max_regions);
   const auto act = [&](const v1::LeaseRequest& request,
                        v1::LeaseResponse& response) -> absl::Status {
+    QD_RETURN_IF_ERROR(CheckKnown(request, request.register_region()));
     if (request.has_release_region()) return lease.Release(request.release_region());
     if (!request.has_register_region())
       return Invalid("the request has no action that this daemon knows");
@@ -219,8 +239,10 @@ absl::Status Service::ServeLease(
   };
   for (v1::LeaseRequest request; stream.Read(&request);) {
     v1::LeaseResponse response;
-    if (const absl::Status status = act(request, response); !status.ok())
+    if (const absl::Status status = act(request, response); !status.ok()) {
       Encode(status, *response.mutable_error());
+      log.NoteFailedItem(status);
+    }
     if (!stream.Write(response)) break;
   }
   return absl::OkStatus();
@@ -228,14 +250,15 @@ absl::Status Service::ServeLease(
 
 grpc::Status Service::Benchmark(grpc::ServerContext* context, const v1::BenchmarkRequest* request,
                                 grpc::ServerWriter<v1::BenchmarkResponse>* writer) {
-  return Counted(engine_.metrics(), "Benchmark",
-                 [&] { return ServeBenchmark(*context, *request, *writer); });
+  return Serve("Benchmark", *context,
+               [&](CallLog& log) { return ServeBenchmark(*context, log, *request, *writer); });
 }
 
-absl::Status Service::ServeBenchmark(grpc::ServerContext& context,
+absl::Status Service::ServeBenchmark(grpc::ServerContext& context, CallLog& log,
                                      const v1::BenchmarkRequest& request,
                                      grpc::ServerWriter<v1::BenchmarkResponse>& writer) {
   const Limits& limits = engine_.limits();
+  QD_RETURN_IF_ERROR(CheckKnown(request));
   if (request.samples() < 0 || request.samples() > kMaxSamples)
     return Invalid("samples must be from 1 to ", kMaxSamples);
   QD_ASSIGN_OR_RETURN(const size_t device,
@@ -273,7 +296,11 @@ absl::Status Service::ServeBenchmark(grpc::ServerContext& context,
     v1::BenchmarkResponse row;
     const absl::Status status = run(message, row);
     QD_RETURN_IF_ERROR(go_on());
-    if (!status.ok()) Encode(status, *row.mutable_error());
+    if (!status.ok()) {
+      Encode(status, *row.mutable_error());
+      log.NoteFailedItem(status);
+    }
+    const Watchdog::Guard watch = unread_.Watch([&] { context.TryCancel(); });
     writer.Write(row);
   }
   return absl::OkStatus();

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "quantd/v1/quantd.grpc.pb.h"
+#include "server/call_log.h"
 #include "server/engine.h"
 
 namespace quantd {
@@ -17,7 +18,7 @@ using ServiceBase =
 
 class Service final : public ServiceBase {
  public:
-  explicit Service(Engine& engine);
+  Service(Engine& engine, const LogOptions& logging);
 
   grpc::Status GetInfo(grpc::ServerContext* context, const v1::GetInfoRequest* request,
                        v1::GetInfoResponse* response) override;
@@ -44,15 +45,22 @@ class Service final : public ServiceBase {
   template <class RequestMessage, class ResponseMessage>
   class CastCall;
 
-  absl::Status ServeLease(grpc::ServerContext& context,
+  // Runs a blocking handler, and accounts for it.
+  grpc::Status Serve(std::string_view rpc, const grpc::ServerContext& context,
+                     const std::function<absl::Status(CallLog&)>& handler);
+  absl::Status ServeLease(grpc::ServerContext& context, CallLog& log,
                           grpc::ServerReaderWriter<v1::LeaseResponse, v1::LeaseRequest>& stream);
-  absl::Status ServeBenchmark(grpc::ServerContext& context, const v1::BenchmarkRequest& request,
+  absl::Status ServeBenchmark(grpc::ServerContext& context, CallLog& log,
+                              const v1::BenchmarkRequest& request,
                               grpc::ServerWriter<v1::BenchmarkResponse>& writer);
   // Not ok if the caller has gone, or its deadline has passed.
   static absl::Status Wanted(const grpc::ServerContextBase& context);
   absl::Status Open() const;
 
   Engine& engine_;
+  const LogOptions logging_;
+  // Cancels calls whose clients do not take their responses.
+  Watchdog unread_;
   v1::GetInfoResponse info_;
   std::atomic<bool> draining_ = false;
   std::atomic<int> casts_ = 0, leases_ = 0;

@@ -4,7 +4,9 @@
 #include <utility>
 
 #include "absl/strings/escaping.h"
+#include "base/hash.h"
 #include "base/status_macros.h"
+#include "base/version.h"
 #include "kernels/names.h"
 #include "server/benchmark/input.h"
 #include "utf8_validity.h"
@@ -37,6 +39,7 @@ absl::Status DecodeTarget(const Message& message, Cast& cast) {
 }
 
 absl::StatusOr<Window> DecodeWindow(const v1::Tensor& tensor, const Limits& limits) {
+  QD_RETURN_IF_ERROR(CheckKnown(tensor, tensor.window(), tensor.plain(), tensor.quantized()));
   if (tensor.shape_size() > limits.max_rank)
     return Invalid(tensor.shape_size(), " axes are over the limit of ", limits.max_rank,
                    " (--max-rank)");
@@ -83,13 +86,15 @@ absl::Status DecodeLocation(const v1::Buffer& message, const DecodeContext& cont
   const int64_t size = static_cast<int64_t>(message.content().size());
   if (!buffer.output && (size < buffer.span() || size > buffer.extent.rows * buffer.pitch))
     return Invalid("has ", size, " bytes, and the shape needs ", buffer.span());
-  buffer.location = MessageBytes{message.content()};
+  buffer.location = MessageBytes{
+      message.content(), message.has_checksum() ? std::optional(message.checksum()) : std::nullopt};
   return absl::OkStatus();
 }
 
 // `cast` has passed its check. `output` is whether the part is written.
 absl::Status DecodeBuffer(const v1::Buffer& message, const Cast& cast, Part part, bool output,
                           const DecodeContext& context, Item& item, Buffer& buffer) {
+  QD_RETURN_IF_ERROR(CheckKnown(message, message.region(), message.file()));
   if (!cast.Uses(part)) {
     const bool given = message.has_region() || message.has_file() || !message.content().empty();
     return given ? Invalid(NameOf(part), ": this cast has no such buffer") : absl::OkStatus();
@@ -151,7 +156,15 @@ void EncodeSums(const Item& item, Result& result) {
 
 }  // namespace
 
+absl::Status UnknownField(const google::protobuf::UnknownFieldSet& unknown, std::string_view type) {
+  return absl::UnimplementedError(absl::StrCat("this daemon, quantd ", kVersion, ", lacks field ",
+                                               unknown.field(0).number(), " of ", type,
+                                               "; it is older than the client"));
+}
+
 absl::Status Decode(const v1::QuantizeItem& message, const DecodeContext& context, Item& item) {
+  QD_RETURN_IF_ERROR(CheckKnown(message));
+  item.want_checksum = message.want_checksum();
   CastOptions& options = item.cast.options;
   QD_RETURN_IF_ERROR(DecodeTarget(message, item.cast));
   if (message.has_amax()) options.amax = message.amax();
@@ -179,6 +192,8 @@ absl::Status Decode(const v1::QuantizeItem& message, const DecodeContext& contex
 }
 
 absl::Status Decode(const v1::DequantizeItem& message, const DecodeContext& context, Item& item) {
+  QD_RETURN_IF_ERROR(CheckKnown(message));
+  item.want_checksum = message.want_checksum();
   if (!message.input().has_quantized()) return Invalid("the item has no quantized input");
   QD_ASSIGN_OR_RETURN(const DType dtype, DecodeType(message.dtype()));
   QD_ASSIGN_OR_RETURN(item.cast, DecodeQuantized(message.input(), dtype, context, item,
@@ -189,11 +204,13 @@ absl::Status Decode(const v1::DequantizeItem& message, const DecodeContext& cont
 }
 
 absl::Status Decode(const v1::AmaxItem& message, const DecodeContext& context, Item& item) {
+  QD_RETURN_IF_ERROR(CheckKnown(message));
   item.cast.kernel.op = Op::kAmax;
   return DecodeValues(message.input(), context, item);
 }
 
 absl::StatusOr<std::vector<Cast>> Decode(const v1::BenchmarkCase& message, const Limits& limits) {
+  QD_RETURN_IF_ERROR(CheckKnown(message));
   const int64_t groups = std::max(message.groups(), 1);
   if (groups > limits.max_items)
     return Invalid(groups, " groups are over the limit of ", limits.max_items, " (--max-items)");
@@ -234,12 +251,16 @@ void Encode(Item& item, v1::QuantizeResult& result) {
   result.set_transposed_scale(TakeContent(item, kTransposedScale));
   if (item.cast.kernel.format->has_global_scale)
     result.set_global_scale(item.cast.GlobalScale(item.result));
+  if (item.want_checksum)
+    result.set_checksum(Checksum(
+        {result.data(), result.scale(), result.transposed_data(), result.transposed_scale()}));
   result.set_nonfinite(item.result.nonfinite != 0);
   EncodeSums(item, result);
 }
 
 void Encode(Item& item, v1::DequantizeResult& result) {
   result.set_values(TakeContent(item, kValues));
+  if (item.want_checksum) result.set_checksum(Checksum({result.values()}));
   EncodeSums(item, result);
 }
 

@@ -11,6 +11,19 @@
 
 namespace quantd {
 
+absl::Status UnknownField(const google::protobuf::UnknownFieldSet& unknown, std::string_view type);
+
+// A field from a newer contract could change what the caller wants, so it is never passed over.
+template <class... Messages>
+absl::Status CheckKnown(const Messages&... messages) {
+  absl::Status status;
+  ((messages.unknown_fields().empty()
+        ? void()
+        : status.Update(UnknownField(messages.unknown_fields(), messages.GetTypeName()))),
+   ...);
+  return status;
+}
+
 struct DecodeContext {
   const Limits& limits;
   // Null if the call did not come over a Unix socket.

@@ -21,6 +21,8 @@ struct Scratch {};
 
 struct MessageBytes {
   absl::Cord content;
+  // What the client says that an input's is.
+  std::optional<uint64_t> checksum;
 };
 
 struct RegionBytes {
@@ -66,6 +68,7 @@ struct Item {
   std::optional<Cast> source;
   Buffer source_data, source_scale;
   Measure measure = Measure::kNothing;
+  bool want_checksum = false;
   // The index of the device that must run it, if any must; afterwards, of the one that did.
   std::optional<size_t> device;
 

@@ -1,39 +1,101 @@
 #include <algorithm>
+#include <cerrno>
 #include <filesystem>
 #include <iostream>
 
+#include "absl/strings/escaping.h"
 #include "absl/time/clock.h"
 #include "base/status_macros.h"
+#include "client/bench/compare.h"
 #include "client/bench/report.h"
+#include "client/bench/sweep.h"
 #include "client/cli/commands.h"
 
 namespace quantd {
 namespace {
 
+namespace fs = std::filesystem;
+
 constexpr int kSamplesPerIteration = 10;
 
-absl::StatusOr<v1::Device> ChooseDevice(const v1::GetInfoResponse& info,
-                                        const std::string& choice) {
-  for (int i = 0; i < info.devices_size(); ++i) {
-    if (choice.empty() || choice == info.devices(i).id() || choice == absl::StrCat(i))
-      return info.devices(i);
-  }
-  return Invalid("--device ", choice, " is not one of the daemon's; `quantctl info` lists them");
+// A sweep is too long to lose to a slip in a path.
+absl::Status PrepareFolders(const BenchFlags& flags) {
+  std::error_code error;
+  if (flags.export_csv || flags.trace) fs::create_directories(flags.output_dir, error);
+  if (error) return ErrnoStatus(error.value(), flags.output_dir);
+  if (flags.html.empty() || fs::is_directory(fs::absolute(flags.html).parent_path()))
+    return absl::OkStatus();
+  return ErrnoStatus(ENOENT, flags.html);
 }
 
-absl::Status Export(const BenchFlags& flags, const bench::Report& report) {
+absl::Status Export(const BenchFlags& flags, const bench::Results& results) {
   const std::string stamp = absl::FormatTime("%Y%m%d_%H%M%S", absl::Now(), absl::LocalTimeZone());
-  const auto save = [&](const std::string& name, const std::string& content) {
-    const std::filesystem::path path = std::filesystem::path(flags.output_dir) / name;
+  const auto save = [&](const fs::path& path, const std::string& content) {
     QD_RETURN_IF_ERROR(ReplaceFile(path, content));
     std::cerr << "Wrote " << path.native() << '\n';
     return absl::OkStatus();
   };
+  const fs::path folder = flags.output_dir;
+  absl::Status status;
   if (flags.export_csv)
-    QD_RETURN_IF_ERROR(save("quantize_ops_benchmark_" + stamp + ".csv", report.AsCsv()));
+    status.Update(save(folder / ("quantize_ops_benchmark_" + stamp + ".csv"), AsCsv(results)));
   if (flags.trace)
-    QD_RETURN_IF_ERROR(save("quantize_ops_trace_" + stamp + ".json", report.AsTrace()));
+    status.Update(save(folder / ("quantize_ops_trace_" + stamp + ".json"), AsTrace(results)));
+  if (!flags.html.empty()) status.Update(save(flags.html, AsHtml(results)));
+  return status;
+}
+
+struct Measured {
+  bench::Results results;
+  absl::Status first_failure;
+  // One device's rows are shown as they come.
+  bool shown = false;
+};
+
+absl::Status Measure(DaemonFlags daemons, const BenchFlags& flags, std::ostream& table,
+                     Measured& measured) {
+  bench::Sweep sweep{.credentials = daemons.credentials,
+                     .device = flags.device,
+                     .samples = flags.iterations * kSamplesPerIteration,
+                     .graph = !flags.no_graph,
+                     .rotate = !flags.no_rotation,
+                     .row_seconds = flags.row_seconds};
+  QD_ASSIGN_OR_RETURN(sweep.cases, bench::Select(flags.selection));
+  if (!flags.servers_file.empty()) {
+    QD_ASSIGN_OR_RETURN(const auto listed, bench::ReadServersFile(flags.servers_file));
+    daemons.servers.insert(daemons.servers.end(), listed.begin(), listed.end());
+  }
+  QD_ASSIGN_OR_RETURN(const Servers servers, Servers::Find(daemons));
+  sweep.servers = servers.addresses;
+  sweep.is_private = servers.private_daemon.has_value();
+
+  int width = 8;
+  for (const bench::Case& one : sweep.cases)
+    width = std::max(width, static_cast<int>(one.name.size()));
+  sweep.on_row = [&](const bench::DeviceRun& run, bool alone) {
+    measured.shown = alone;
+    if (alone) {
+      table << (run.rows.size() == 1 ? TableHeader(run, width) : "")
+            << TableLine(run.rows.back(), width) << std::flush;
+    } else if (run.rows.size() == sweep.cases.size()) {
+      std::cerr << "Measured " << absl::CHexEscape(run.Name()) << '\n';
+    }
+  };
+  measured.results = sweep.Run(measured.first_failure);
   return absl::OkStatus();
+}
+
+absl::Status Conclude(const Measured& measured) {
+  const bench::Results& results = measured.results;
+  if (!results.failures.empty() &&
+      (results.devices.size() + results.failures.size() > 1 || measured.first_failure.ok()))
+    return absl::UnavailableError(
+        absl::StrCat("failed daemons or devices: ", results.failures.size(), "; ",
+                     results.failures[0].address, ": ", results.failures[0].error));
+  if (!results.regressions.empty())
+    return absl::FailedPreconditionError(
+        absl::StrCat("rows that are slower than in the baseline: ", results.regressions.size()));
+  return measured.first_failure;
 }
 
 }  // namespace
@@ -43,40 +105,29 @@ absl::Status RunBench(const CommonFlags& common, const BenchFlags& flags) {
     std::cout << bench::Catalog();
     return absl::OkStatus();
   }
-  QD_ASSIGN_OR_RETURN(const std::vector<bench::Case> cases, bench::Select(flags.selection));
-  if (common.daemons.servers.size() > 1) return Invalid("bench takes one --server");
-  std::error_code error;
-  if (flags.export_csv || flags.trace) std::filesystem::create_directories(flags.output_dir, error);
-  if (error) return ErrnoStatus(error.value(), flags.output_dir);
-  QD_ASSIGN_OR_RETURN(const Daemons daemons, Daemons::Open(common.daemons));
-  const Connection& connection = *daemons.client.fleet().connections().front();
-  QD_ASSIGN_OR_RETURN(const v1::Device device, ChooseDevice(connection.info(), flags.device));
-
-  v1::BenchmarkRequest request;
-  for (const bench::Case& one : cases) *request.add_cases() = one.message;
-  request.set_device(device.id());
-  request.set_samples(flags.iterations * kSamplesPerIteration);
-  request.set_no_graph(flags.no_graph);
-  request.set_no_rotation(flags.no_rotation);
-  bench::Report report(connection.info(), device, cases);
-  std::ostream& table = common.json ? std::cerr : std::cout;
-  table << report.TableHeader() << std::flush;
-
-  grpc::ClientContext context;
-  const auto reader = connection.stub().Benchmark(&context, request);
-  absl::Status first_failure;
-  v1::BenchmarkResponse row;
-  for (size_t i = 0; i < cases.size() && reader->Read(&row); ++i) {
-    table << report.Add(cases[i], row) << std::flush;
-    first_failure.Update(About(absl::StrCat(cases[i].name, " at ", cases[i].message.rows(), "x",
-                                            cases[i].message.columns()),
-                               FromItemError(row.error())));
+  QD_RETURN_IF_ERROR(PrepareFolders(flags));
+  std::optional<bench::Results> baseline;
+  if (!flags.baseline.empty()) {
+    QD_ASSIGN_OR_RETURN(baseline, About("--baseline", bench::Results::Read(flags.baseline)));
   }
-  // The rows that did arrive are worth keeping, whatever ended the rest.
-  absl::Status status = About(connection.address(), FromGrpc(reader->Finish()));
-  if (common.json) std::cout << report.AsJson();
-  status.Update(Export(flags, report));
-  status.Update(first_failure);
+  std::ostream& table = common.json ? std::cerr : std::cout;
+  Measured measured;
+  bench::Results& results = measured.results;
+  for (const std::string& path : flags.merge) {
+    QD_ASSIGN_OR_RETURN(bench::Results part, bench::Results::Read(path));
+    results.Merge(std::move(part));
+  }
+  if (flags.merge.empty()) QD_RETURN_IF_ERROR(Measure(common.daemons, flags, table, measured));
+  if (results.devices.empty() && results.failures.size() == 1 && flags.merge.empty())
+    return measured.first_failure;
+
+  // The rows that did arrive are worth keeping, whatever became of the rest.
+  JudgeFleet(results);
+  absl::Status status = baseline ? FindRegressions(*baseline, results) : absl::OkStatus();
+  table << (measured.shown ? "" : AsTable(results)) << ListProblems(results);
+  if (common.json) std::cout << results.AsJson();
+  status.Update(Export(flags, results));
+  status.Update(Conclude(measured));
   return status;
 }
 

@@ -43,6 +43,16 @@ struct BenchFlags {
   bool no_graph = false, no_rotation = false;
   bool list = false, export_csv = false, trace = false;
   std::string output_dir = ".";
+  std::string servers_file, baseline, html;
+  std::vector<std::string> merge;
+  double row_seconds = 120;
+};
+
+struct RooflineFlags {
+  std::string gpu, recipe = "tensorwise", shapes = "pow2";
+  // Zero unless one shape is given.
+  int64_t m = 0, k = 0, n = 0;
+  bool inference = false, fused = false, torchao = false, csv = false;
 };
 
 absl::Status RunQuantize(const CommonFlags& common, const ConvertFlags& flags);
@@ -50,6 +60,7 @@ absl::Status RunDequantize(const CommonFlags& common, const ConvertFlags& flags)
 absl::Status RunCast(const CommonFlags& common, const ConvertFlags& flags);
 absl::Status RunVerify(const CommonFlags& common, const VerifyFlags& flags);
 absl::Status RunBench(const CommonFlags& common, const BenchFlags& flags);
+absl::Status RunRoofline(const CommonFlags& common, const RooflineFlags& flags);
 absl::Status RunInfo(const CommonFlags& common);
 
 }  // namespace quantd

@@ -33,8 +33,8 @@ std::string NewSocketAddress() {
 absl::StatusOr<Subprocess> StartDaemon(const std::string& address, const DaemonFlags& flags,
                                        const std::vector<std::string>& data_roots) {
   std::vector<std::string> arguments = {
-      FindDaemonProgram(),    "--listen",          address,  "--socket-mode=600",
-      "--metrics-listen=off", "--grace-seconds=0", "--quiet"};
+      FindDaemonProgram(),    "--listen",          address,   "--socket-mode=600",
+      "--metrics-listen=off", "--grace-seconds=0", "--quiet", "--no-request-log"};
   if (!flags.devices.empty()) arguments.push_back("--devices=" + flags.devices);
   for (const std::string& root : data_roots) arguments.push_back("--data-root=" + root);
   QD_ASSIGN_OR_RETURN(Subprocess daemon,
@@ -50,19 +50,24 @@ absl::StatusOr<Subprocess> StartDaemon(const std::string& address, const DaemonF
 
 }  // namespace
 
-absl::StatusOr<Daemons> Daemons::Open(const DaemonFlags& flags,
+absl::StatusOr<Servers> Servers::Find(const DaemonFlags& flags,
                                       const std::vector<std::string>& data_roots) {
   if (!flags.servers.empty()) {
-    if (!flags.devices.empty())
-      return Invalid(
-          "--devices is for a private daemon, and cannot go with --server or QUANTD_SERVER");
-    QD_ASSIGN_OR_RETURN(Client client, Client::Connect({.servers = flags.servers}));
-    return Daemons{std::nullopt, std::move(client)};
+    if (flags.devices.empty()) return Servers{std::nullopt, flags.servers};
+    return Invalid(
+        "--devices is for a private daemon, and cannot go with --server or QUANTD_SERVER");
   }
   const std::string address = NewSocketAddress();
   QD_ASSIGN_OR_RETURN(Subprocess daemon, StartDaemon(address, flags, data_roots));
-  QD_ASSIGN_OR_RETURN(Client client, Client::Connect({.servers = {address}}));
-  return Daemons{std::move(daemon), std::move(client)};
+  return Servers{std::move(daemon), {address}};
+}
+
+absl::StatusOr<Daemons> Daemons::Open(const DaemonFlags& flags,
+                                      const std::vector<std::string>& data_roots) {
+  QD_ASSIGN_OR_RETURN(Servers servers, Servers::Find(flags, data_roots));
+  QD_ASSIGN_OR_RETURN(Client client, Client::Connect({.servers = servers.addresses,
+                                                      .credentials = flags.credentials}));
+  return Daemons{std::move(servers.private_daemon), std::move(client)};
 }
 
 std::string Daemons::DescribeDevices() const {

@@ -13,12 +13,22 @@ namespace quantd {
 
 struct DaemonFlags {
   std::vector<std::string> servers;
+  Credentials credentials;
   // For the private daemon.
   std::string devices;
 };
 
-struct Daemons {
+struct Servers {
   // A private daemon gets `data_roots`, and stops when this is destroyed or the process dies.
+  static absl::StatusOr<Servers> Find(const DaemonFlags& flags,
+                                      const std::vector<std::string>& data_roots = {});
+
+  std::optional<Subprocess> private_daemon;
+  std::vector<std::string> addresses;
+};
+
+// Those servers, with a client of them all.
+struct Daemons {
   static absl::StatusOr<Daemons> Open(const DaemonFlags& flags,
                                       const std::vector<std::string>& data_roots = {});
 

@@ -3,7 +3,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/status_macros.h"
-#include "client/bench/report.h"
+#include "client/bench/sweep.h"
 #include "client/checkpoint/json.h"
 #include "client/cli/commands.h"
 #include "client/cli/progress.h"

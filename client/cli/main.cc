@@ -7,6 +7,7 @@
 #include "base/status_macros.h"
 #include "base/version.h"
 #include "client/cli/commands.h"
+#include "client/roofline/catalog.h"
 #include "kernels/names.h"
 
 namespace quantd {
@@ -25,6 +26,7 @@ class CommandLine {
     AddVerify();
     AddCast();
     AddBench();
+    AddRoofline();
     Add("info", "Describes the daemon and its devices", "quantctl info --server 127.0.0.1:7470",
         [this] { return RunInfo(common_); });
   }
@@ -46,6 +48,7 @@ class CommandLine {
                 const std::function<absl::Status()>& run) {
     CLI::App& command = *app_.add_subcommand(name, help);
     command.footer("Example:\n  " + example);
+    command.set_version_flag("--version", absl::StrCat("quantctl ", kVersion));
     command.callback([this, run] { chosen_ = run; });
     command
         .add_option("--server", common_.daemons.servers,
@@ -60,6 +63,22 @@ class CommandLine {
         .add_option("--devices", common_.daemons.devices,
                     "The private daemon's devices: auto, all, cpu, cpu:N, or a list of GPUs")
         ->group("Daemon");
+    Credentials& credentials = common_.daemons.credentials;
+    const auto secret = [&](const char* flag, const char* variable, std::string& value,
+                            const char* text) {
+      return command.add_option(flag, value, text)
+          ->envname(variable)
+          ->type_name("FILE")
+          ->group("Daemon");
+    };
+    secret("--tls-ca", "QUANTD_TLS_CA", credentials.tls_ca,
+           "Uses TLS, and trusts daemons that this signed");
+    secret("--tls-cert", "QUANTD_TLS_CERT", credentials.tls_cert, "The client's certificate");
+    secret("--tls-key", "QUANTD_TLS_KEY", credentials.tls_key, "Its key");
+    secret("--tls-server-name", "QUANTD_TLS_SERVER_NAME", credentials.tls_server_name,
+           "The name in the daemons' certificate, if not that in ADDR")
+        ->type_name("NAME");
+    secret("--token-file", "QUANTD_TOKEN_FILE", credentials.token_file, "Holds a bearer token");
     command.add_flag("--json", common_.json, "Prints the result as JSON");
     return command;
   }
@@ -162,7 +181,7 @@ class CommandLine {
 
   void AddBench() {
     CLI::App& command =
-        Add("bench", "Times casts against the memory limit",
+        Add("bench", "Times casts against the memory limit, on one device or a whole fleet",
             "quantctl bench --kernels nvfp4,mxfp8+dequantize --M 4096,16384 --K 5120 --export-csv",
             [this] { return RunBench(common_, bench_); });
     bench::Selection& selection = bench_.selection;
@@ -195,7 +214,7 @@ class CommandLine {
     command.add_flag("--no-rotating-buffer", bench_.no_rotation,
                      "Uses one set of buffers, which may stay in the cache");
     command.add_option("--device", bench_.device,
-                       "The index or id of the daemon's device. The default is its first");
+                       "The index or id of one device of each daemon. The default is all, at once");
     command.add_flag("--export-csv", bench_.export_csv,
                      "Writes a CSV file with a row for each shape");
     command.add_flag("--trace", bench_.trace, "Writes a Chrome trace of the samples");
@@ -203,6 +222,56 @@ class CommandLine {
         ->type_name("DIR")
         ->capture_default_str();
     command.add_flag("--list", bench_.list, "Lists the kernels and shape sets");
+    AddSweeps(command);
+  }
+
+  void AddSweeps(CLI::App& command) {
+    const auto file = [&](const char* flag, auto& value, const char* help) {
+      return command.add_option(flag, value, help)->type_name("FILE")->group("Sweeps");
+    };
+    file("--servers-file", bench_.servers_file,
+         "Daemons, an address on each line. A name with many addresses stands for them all");
+    file("--baseline", bench_.baseline,
+         "An earlier run's --json. The exit code is 1 if a row is slower now");
+    file("--html", bench_.html, "Writes a report with charts");
+    file("--merge", bench_.merge, "Runs nothing, and takes the rows from earlier runs' --json")
+        ->excludes("--servers-file");
+    command
+        .add_option("--row-seconds", bench_.row_seconds,
+                    "A device that takes longer over one row has failed")
+        ->check(CLI::Range(0.1, 1e6).description(""))
+        ->capture_default_str()
+        ->group("Sweeps");
+  }
+
+  void AddRoofline() {
+    CLI::App& command =
+        Add("roofline", "Estimates whether a format speeds a linear layer up on a GPU",
+            "quantctl roofline --gpu B200 --recipe nvfp4 --inference --M 4096 --K 8192 --N 8192",
+            [this] { return RunRoofline(common_, roofline_); });
+    command.get_option("--server")
+        ->envname("")
+        ->description(
+            "Takes the casts' times from this daemon's first device, and not from the model");
+    command.add_option("--gpu", roofline_.gpu,
+                       roofline::GpuList() + ". With --server, the default is the daemon's");
+    command.add_option("--recipe", roofline_.recipe, roofline::RecipeList())->capture_default_str();
+    command.add_flag("--inference", roofline_.inference,
+                     "One GEMM, and a cast of its input. The default is training");
+    command.add_flag("--fused", roofline_.fused,
+                     "Casts are fused into the op that comes before them");
+    command.add_flag("--torchao", roofline_.torchao, "Uses torchao's constants and formulas");
+    command.add_option("--shapes", roofline_.shapes, roofline::ShapeSetList())
+        ->capture_default_str();
+    const auto side = [&](const char* flag, int64_t& value, const char* help) {
+      return command.add_option(flag, value, help)
+          ->check(CLI::Range(int64_t{1}, int64_t{1} << 31).description(""))
+          ->excludes("--shapes");
+    };
+    CLI::Option* m = side("--M", roofline_.m, "The input's rows");
+    CLI::Option* k = side("--K", roofline_.k, "The layer's inputs")->needs(m);
+    m->needs(k, side("--N", roofline_.n, "The layer's outputs")->needs(m));
+    command.add_flag("--csv", roofline_.csv, "Prints torchao's CSV")->excludes("--json");
   }
 
   CLI::App app_{"Quantizes checkpoints and benchmarks casts through quantd.", "quantctl"};
@@ -210,6 +279,7 @@ class CommandLine {
   ConvertFlags convert_;
   VerifyFlags verify_;
   BenchFlags bench_;
+  RooflineFlags roofline_;
   std::function<absl::Status()> chosen_;
 };
 
@@ -222,6 +292,7 @@ int main(int argc, char** argv) {
     absl::InitializeLog();
     absl::SetStderrThreshold(absl::LogSeverityAtLeast::kFatal);
     quantd::KeepLargeAllocations();
+    quantd::AllowManyFiles();
     return quantd::CommandLine().Run(argc, argv);
   });
 }

@@ -1,7 +1,5 @@
 #include "client/cli/source.h"
 
-#include <sys/resource.h>
-
 #include <cerrno>
 #include <iostream>
 #include <set>
@@ -49,18 +47,9 @@ absl::StatusOr<fs::path> ResolveSource(const std::string& source) {
   return folder;
 }
 
-// Every shard of the source and of the output is open at once.
-void AllowManyFiles() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
-
 }  // namespace
 
 absl::StatusOr<Model> OpenSource(const std::string& source) {
-  AllowManyFiles();
   QD_ASSIGN_OR_RETURN(const fs::path path, ResolveSource(source));
   return Model::Open(path);
 }

@@ -9,7 +9,9 @@ from tests.support.programs import quantctl, quantctl_json
 
 
 def bench(daemon, kernels, *flags):
-    return quantctl_json("bench", "--server", daemon.tcp, "--kernels", kernels, *flags)
+    return quantctl_json(
+        "bench", "--device=0", "--server", daemon.tcp, "--kernels", kernels, *flags
+    )
 
 
 def test_counts_each_byte_once_and_rotates_past_the_cache(daemon):

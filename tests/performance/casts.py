@@ -37,7 +37,9 @@ def main():
     rows = []
 
     def cell(daemon, kernel, name, flags):
-        found = quantctl_json("bench", "--server", daemon.unix, "--kernels", kernel, *flags)["rows"]
+        found = quantctl_json(
+            "bench", "--device=0", "--server", daemon.unix, "--kernels", kernel, *flags
+        )["rows"]
         rows.extend(found)
         summary = min if name == "decode_1024" else statistics.geometric_mean
         return f"{summary(row['limit_ratio'] for row in found):.3f}"

@@ -155,7 +155,7 @@ def compare(daemon, peers, rows, columns):
     on_gpu = torch.cuda.is_available()
     kernels = list(dict.fromkeys(["memcpy", *(peer.kernel for peer in peers)]))
     flags = ["--kernels", ",".join(kernels), f"--M={rows}", f"--K={columns}"]
-    measured = quantctl_json("bench", "--server", daemon.unix, *flags)["rows"]
+    measured = quantctl_json("bench", "--device=0", "--server", daemon.unix, *flags)["rows"]
     for kernel, ours in zip(kernels, measured, strict=True):
         dtype = torch.float32 if ours["dtype"] == "f32" else torch.bfloat16
         values = torch.randn(rows, columns, dtype=dtype, device="cuda" if on_gpu else "cpu")

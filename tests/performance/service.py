@@ -49,7 +49,7 @@ def ipc_from_cpp(daemon):
         print(f"C++ IPC, {mode}: call {call * 1e6:.0f} us, kernel {kernel * 1e6:.0f} us")
     rows = round(added["kernel_bytes"] / added["kernel_launches"] / 2.5625 / 4096)
     flags = ["--server", daemon.unix, "--kernels=nvfp4", f"--M={rows}", "--K=4096"]
-    (row,) = quantctl_json("bench", *flags)["rows"]
+    (row,) = quantctl_json("bench", "--device=0", *flags)["rows"]
     print(f"256 tensors, {rows / 128:.0f} MiB: {row['traffic_seconds'] / kernel:.2f} of the limit")
 
 

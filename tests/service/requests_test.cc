@@ -209,7 +209,14 @@ TEST(DaemonOptionsTest, OnlyLoopbackIsOpenWithoutInsecure) {
     EXPECT_OK(DaemonOptions{.listen = {address}}.Check());
   for (const char* address : {"0.0.0.0:7470", "[::]:7470", "127.example.com:1"}) {
     EXPECT_THAT(DaemonOptions{.listen = {address}}.Check(), IsRefused("--insecure"));
-    EXPECT_OK(DaemonOptions{.listen = {address}, .insecure = true}.Check());
+    const auto check = [&](const AccessOptions& access) {
+      return DaemonOptions{.listen = {address}, .access = access}.Check();
+    };
+    EXPECT_OK(check({.insecure = true}));
+    EXPECT_OK(check({"cert", "key", "ca"}));
+    EXPECT_OK(check({"cert", "key", "", "token"}));
+    EXPECT_THAT(check({"cert", "key"}), IsRefused("--tls-client-ca or --token-file"));
+    EXPECT_THAT(check({.token_file = "token", .insecure = true}), IsRefused("in the clear"));
   }
   EXPECT_THAT(DaemonOptions{.listen = {"7470"}}.Check(), IsRefused("HOST:PORT"));
 }

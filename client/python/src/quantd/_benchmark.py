@@ -13,7 +13,8 @@ def rows(
     channels: Channels, request: Message, labels: Sequence[dict[str, Any]]
 ) -> Iterator[dict[str, Any]]:
     """Each case's label with its figures. Closing the iterator cancels what is left."""
-    stream = channels.method("Benchmark", "unary_stream")(request)
+    metadata = channels.metadata()
+    stream = channels.method("Benchmark", "unary_stream")(request, metadata=metadata)
     try:
         for index, (label, row) in enumerate(zip(labels, stream, strict=True)):
             check(row, index)
@@ -30,6 +31,6 @@ def rows(
                 "throttle_reasons": list(row.throttle_reasons),
             }
     except grpc.RpcError as error:
-        raise channels.explain(error) from None
+        raise channels.explain(error, metadata) from None
     finally:
         stream.cancel()

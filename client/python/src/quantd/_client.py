@@ -10,6 +10,7 @@ from typing import Any
 from quantd import _arrays, _benchmark
 from quantd._arrays import Array
 from quantd._copied import CopiedTransport
+from quantd._credentials import Credentials, PathName
 from quantd._cuda import NoIpcError
 from quantd._errors import CopyWarning, InvalidArgumentError
 from quantd._ipc import IpcTransport
@@ -63,12 +64,24 @@ class Client:
     """A connection to one daemon. Thread-safe.
 
     `address` is HOST:PORT or unix:PATH. It defaults to $QUANTD_SERVER, and then to 127.0.0.1:7470.
-    `timeout` limits each call to the daemon, in seconds.
+    `timeout` limits each call to the daemon, in seconds. The other arguments are quantctl's
+    flags of the same names, and default to $QUANTD_TLS_CA and so on.
     """
 
-    def __init__(self, address: str | None = None, *, timeout: float | None = None) -> None:
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        timeout: float | None = None,
+        tls_ca: PathName = None,
+        tls_cert: PathName = None,
+        tls_key: PathName = None,
+        tls_server_name: str | None = None,
+        token_file: PathName = None,
+    ) -> None:
         address = address or os.environ.get("QUANTD_SERVER") or "127.0.0.1:7470"
-        self._channels = Channels(address, _CONNECTIONS)
+        credentials = Credentials(tls_ca, tls_cert, tls_key, tls_server_name, token_file)
+        self._channels = Channels(address, _CONNECTIONS, credentials)
         self._info = self._channels.call("GetInfo", pb.GetInfoRequest(), _CONNECT_SECONDS, False)
         self._formats = {description.name: description for description in self._info.formats}
         self._copied = CopiedTransport(self._channels, self._info.limits, timeout)
@@ -173,7 +186,8 @@ class Client:
         description = self._formats.get(name.partition(":")[0])
         if description is None:
             raise InvalidArgumentError(
-                f"unknown format {name!r}; the daemon has {', '.join(self._formats)}"
+                f"unknown format {name!r}; the daemon, quantd {self._info.version}, "
+                f"has {', '.join(self._formats)}"
             )
         bare = ":" not in name and description.rules
         return f"{name}:{description.rules[0]}" if bare else name, description

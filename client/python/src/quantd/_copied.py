@@ -1,10 +1,13 @@
 """Runs jobs whose bytes travel in messages: cut into slabs, with several in flight."""
 
+import importlib.util
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
+import grpc
 import numpy as np
 
 from quantd import _arrays
@@ -12,16 +15,34 @@ from quantd._job import Job
 from quantd._layout import Layout, Window
 from quantd._wire import Channels, Message, check, pb
 
+# pip installs it. A copy of these sources alone works without it, and without checksums.
+xxhash: Any = importlib.import_module("xxhash") if importlib.util.find_spec("xxhash") else None
+
 _SLAB_BYTES = 2 << 20
 _CALLS_IN_FLIGHT = 8
+_TRIES = 3
+_DATA_LOSS = grpc.StatusCode.DATA_LOSS.value[0]
 
 Slab = tuple[Job, Window]
+
+
+def _intact(result: Message) -> bool:
+    """Whether an item's bytes came through both ways. If not, its result has an error."""
+    if hasattr(result, "checksum") and result.HasField("checksum"):
+        digest = xxhash.xxh3_64()
+        for part in ("values", "data", "scale", "transposed_data", "transposed_scale"):
+            digest.update(getattr(result, part, b""))
+        if digest.intdigest() != result.checksum:
+            result.error.code = _DATA_LOSS
+            result.error.message = "the response's bytes do not match their checksum"
+    return bool(result.error.code != _DATA_LOSS)
 
 
 class CopiedTransport:
     def __init__(self, channels: Channels, limits: Message, timeout: float | None) -> None:
         self._channels = channels
         self._timeout = timeout
+        self._checksums = xxhash is not None and not channels.local
         self._slab_bytes = min(_SLAB_BYTES, limits.message_bytes // 4, limits.queued_bytes // 8)
         self._max_items = min(limits.items_per_request, limits.queued_bytes >> 14)
         self._pool = ThreadPoolExecutor(_CALLS_IN_FLIGHT, "quantd")
@@ -102,17 +123,23 @@ class CopiedTransport:
             request = getattr(pb, f"{rpc}Request")()
             for job, window in call:
                 job.add_item(request, window, partial(self._fill, job, window))
-            response = self._channels.call(rpc, request, self._timeout, spread=len(calls) > 1)
+            for item in request.items if rpc != "Amax" else ():
+                item.want_checksum = self._checksums
+            for _ in range(_TRIES):
+                response = self._channels.call(rpc, request, self._timeout, spread=len(calls) > 1)
+                if all(map(_intact, response.results)):
+                    break
             for (job, window), result in zip(call, response.results, strict=True):
                 check(result, job.index)
                 take(job, window, result)
 
         list(self._pool.map(send, calls) if len(calls) > 1 else map(send, calls))
 
-    @staticmethod
-    def _fill(job: Job, window: Window, part: str, buffer: Message) -> None:
+    def _fill(self, job: Job, window: Window, part: str, buffer: Message) -> None:
         if part in job.inputs:
-            buffer.content = job.inputs[part][job.place(part, window)].tobytes()
+            buffer.content = content = job.inputs[part][job.place(part, window)].tobytes()
+            if self._checksums:
+                buffer.checksum = xxhash.xxh3_64_intdigest(content)
 
     @staticmethod
     def _take(job: Job, window: Window, result: Message) -> None:

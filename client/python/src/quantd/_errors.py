@@ -25,7 +25,10 @@ class CopyWarning(UserWarning):
 
 def error_for(code: int, message: str, item: int | None = None) -> Error:
     """The exception for a gRPC status code."""
-    if code == grpc.StatusCode.INVALID_ARGUMENT.value[0]:
+    if code in (
+        grpc.StatusCode.INVALID_ARGUMENT.value[0],
+        grpc.StatusCode.UNAUTHENTICATED.value[0],
+    ):
         return InvalidArgumentError(message, item)
     if code in (grpc.StatusCode.UNAVAILABLE.value[0], grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]):
         return UnavailableError(message, item)

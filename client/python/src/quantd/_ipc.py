@@ -27,7 +27,7 @@ class IpcTransport:
 
     def run(self, jobs: list[Job]) -> None:
         """Raises NoIpcError if the jobs must be copied instead."""
-        if not self._channels.address.startswith("unix:"):
+        if not self._channels.local:
             raise NoIpcError("the daemon is not on a Unix socket")
         limits = self._info.limits
         with self._lock:

@@ -24,7 +24,9 @@ class Regions:
         # The least recently used first.
         self._names: dict[Allocation, bytes] = {}
         self._requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._responses = channels.method("Lease", "stream_stream")(iter(self._requests.get, None))
+        self._metadata = channels.metadata()
+        lease = channels.method("Lease", "stream_stream")
+        self._responses = lease(iter(self._requests.get, None), metadata=self._metadata)
         self._closed = threading.Event()
         threading.Thread(target=self._sweep, name="quantd-regions", daemon=True).start()
 
@@ -54,7 +56,7 @@ class Regions:
         try:
             response = next(self._responses)
         except grpc.RpcError as error:
-            raise self._channels.explain(error) from None
+            raise self._channels.explain(error, self._metadata) from None
         except StopIteration:
             raise UnavailableError("the lease has ended") from None
         check(response)

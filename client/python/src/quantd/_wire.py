@@ -1,6 +1,7 @@
 """The messages of the wire contract, and connections that carry them."""
 
 import itertools
+import os
 import random
 import time
 from importlib import resources
@@ -10,6 +11,7 @@ from typing import Any
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+from quantd._credentials import Credentials
 from quantd._errors import Error, error_for
 
 Message = Any
@@ -40,19 +42,33 @@ _OPTIONS = [
 ]
 _BUSY_SECONDS = 120
 
+Metadata = list[tuple[str, str]]
+
+
+def _new_id() -> str:
+    return os.urandom(8).hex()
+
 
 class Channels:
     """Connections to one daemon. Each opens when it is first used. Thread-safe."""
 
-    def __init__(self, address: str, count: int) -> None:
+    def __init__(self, address: str, count: int, credentials: Credentials) -> None:
         self.address = address
-        self._channels = [grpc.insecure_channel(address, _OPTIONS) for _ in range(count)]
+        self.local = address.startswith("unix:")
+        self._credentials = credentials
+        self._name = _new_id()
+        self._channels = [credentials.open(address, [*_OPTIONS]) for _ in range(count)]
         self._methods: dict[tuple[str, int], Any] = {}
         self._turns = itertools.count()
 
     def close(self) -> None:
         for channel in self._channels:
             channel.close()
+
+    def metadata(self, slot: int = 0) -> Metadata:
+        """For one call. The first entry is an id that the daemon's log quotes."""
+        names = [("quantd-request-id", _new_id()), ("quantd-connection", f"{self._name}-{slot}")]
+        return names + self._credentials.metadata(self.address)
 
     def method(self, name: str, kind: str = "unary_unary", slot: int = 0) -> Any:
         if (name, slot) not in self._methods:
@@ -65,20 +81,30 @@ class Channels:
 
     def call(self, name: str, request: Message, timeout: float | None, spread: bool) -> Message:
         """Backs off and tries again while the daemon is busy. `spread` takes channels in turn."""
-        method = self.method(name, slot=next(self._turns) % len(self._channels) if spread else 0)
+        slot = next(self._turns) % len(self._channels) if spread else 0
         give_up = time.monotonic() + (_BUSY_SECONDS if timeout is None else timeout)
         pause = 0.002
         while True:
+            metadata = self.metadata(slot)
             try:
-                return method(request, timeout=timeout)
+                response = self.method(name, slot=slot)(request, timeout=timeout, metadata=metadata)
+                break
             except grpc.RpcError as error:
                 if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED or time.monotonic() > give_up:
-                    raise self.explain(error) from None
+                    raise self.explain(error, metadata) from None
             time.sleep(pause * random.uniform(0.5, 1.5))
             pause = min(2 * pause, 0.5)
+        for result in getattr(response, "results", ()):
+            if result.HasField("error"):
+                result.error.message += f" (request {metadata[0][1]})"
+        return response
 
-    def explain(self, error: Any) -> Error:
-        return error_for(error.code().value[0], f"{self.address}: {error.details()}")
+    def explain(self, error: Any, metadata: Metadata) -> Error:
+        details = error.details()
+        if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+            details = f"the daemon is too old for this call: {details}"
+        message = f"{self.address}: {details} (request {metadata[0][1]})"
+        return error_for(error.code().value[0], message)
 
 
 def check(result: Message, item: int | None = None) -> None:

@@ -1,0 +1,25 @@
+// Who may use the daemon over TCP. A Unix socket is guarded by its mode alone.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "grpcpp/security/server_credentials.h"
+
+namespace quantd {
+
+struct AccessOptions {
+  // PEM files. Like the token file, they are read again when they change.
+  std::string tls_cert, tls_key, tls_client_ca;
+  std::string token_file;
+  // Allows addresses other than loopback without the above.
+  bool insecure = false;
+
+  bool any() const { return !(tls_cert + tls_key + tls_client_ca + token_file).empty(); }
+  // Whether a TCP address may be served so.
+  absl::Status Allows(const std::string& address) const;
+  absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> Credentials() const;
+};
+
+}  // namespace quantd
