@@ -10,4 +10,4 @@ set -euo pipefail
 
 # A node that has lost its GPUs must fail, not report its CPU.
 unset QUANTD_SERVER
-quantctl bench --devices "${QUANTD_DEVICES:-all}" --device all --json "${@:2}" >"$1/$SLURMD_NODENAME.json"
+quantctl bench --devices "${QUANTD_DEVICES:-all}" --json "${@:2}" >"$1/$SLURMD_NODENAME.json"

@@ -4,12 +4,9 @@ import json
 import os
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
-import pytest
-
-from tests.deploy.servers import DEPLOY, debian_environment, run, tool
+from tests.deploy.servers import DEPLOY, debian_environment, need_namespaces, run, tool
 from tests.support.programs import QUANTCTL, QUANTD, ROOT
 
 GLIBC = ["libc.so.6", "libm.so.6", "libdl.so.2", "librt.so.1", "libpthread.so.0", "libresolv.so.2"]
@@ -39,8 +36,7 @@ def base(folder):
 
 def test_the_image_runs_both_programs_as_a_plain_user(tmp_path):
     environment = debian_environment() | {"BUILDAH_ISOLATION": "chroot"}
-    if subprocess.run([tool("unshare"), "--mount", "true"], capture_output=True).returncode:
-        pytest.skip("needs the right to make namespaces")
+    need_namespaces()
     policy = tmp_path / "policy.json"
     policy.write_text(json.dumps({"default": [{"type": "insecureAcceptAnything"}]}))
     storage = [f"--root={tmp_path}/root", f"--runroot={tmp_path}/run", "--storage-driver=vfs"]

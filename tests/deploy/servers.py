@@ -35,6 +35,13 @@ def debian_environment():
     }
 
 
+def need_namespaces():
+    if subprocess.run(
+        [tool("unshare"), "--mount", "--uts", "true"], capture_output=True
+    ).returncode:
+        pytest.skip("needs the right to make namespaces")
+
+
 def run(*command, code=0, **options):
     result = subprocess.run(
         list(map(str, command)), capture_output=True, text=True, timeout=300, **options

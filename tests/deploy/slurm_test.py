@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from tests.deploy.relay import Relay
-from tests.deploy.servers import DEPLOY
+from tests.deploy.servers import DEPLOY, need_namespaces
 from tests.deploy.slurm import NODES, Slurm
 from tests.support.models import read_files
 from tests.support.programs import QUANTCTL
@@ -24,12 +24,24 @@ fi
 exec {quantctl} "$@"
 """
 
+# Results are told apart by host name, so each node needs one of its own.
+RENAMED = """#!/bin/sh
+exec unshare --uts sh -c 'hostname $SLURMD_NODENAME && exec "$@"' - {quantctl} "$@"
+"""
+
 
 @pytest.fixture(scope="module")
 def slurm(tmp_path_factory):
     with Slurm(tmp_path_factory.mktemp("slurm", numbered=False)) as cluster:
         cluster.boot()
         yield cluster
+
+
+def path_with(slurm, script, folder, **fields):
+    """A PATH on which this script is quantctl."""
+    (folder / "quantctl").write_text(script.format(folder=folder, quantctl=QUANTCTL, **fields))
+    (folder / "quantctl").chmod(0o755)
+    return f"{folder}:{slurm.env['PATH']}"
 
 
 def outcomes(tasks):
@@ -45,11 +57,8 @@ def test_a_killed_part_is_requeued_and_changes_no_byte(slurm, checkpoint, daemon
     out = tmp_path / "out dir"
     half_a_part = (checkpoint.source / "model.safetensors").stat().st_size // 6
     with Relay(daemon, half_a_part) as relay:
-        detour = tmp_path / "quantctl"
-        detour.write_text(DETOUR.format(folder=tmp_path, relay=relay.address, quantctl=QUANTCTL))
-        detour.chmod(0o755)
+        path = path_with(slurm, DETOUR, tmp_path, relay=relay.address)
         arguments = [QUANTIZE, checkpoint.source, out, *checkpoint.flags]
-        path = f"{tmp_path}:{slurm.env['PATH']}"
         job = slurm.run("sbatch", "--parsable", "--array=0-2", *arguments, PATH=path)
         slurm.until(relay.stalled.is_set)
         assert not out.exists()
@@ -75,13 +84,21 @@ def sweep(slurm, folder, **variables):
 
 def test_a_sweep_measures_every_device_of_every_node(slurm, tmp_path):
     folder = tmp_path / "sweep"
-    job = sweep(slurm, folder, QUANTD_DEVICES="cpu:2")
+    need_namespaces()
+    job = sweep(slurm, folder, QUANTD_DEVICES="cpu:2", PATH=path_with(slurm, RENAMED, tmp_path))
     assert outcomes(slurm.finish(job)) == [("COMPLETED", "0:0", 0)]
     assert sorted(path.stem for path in folder.glob("nodes/*.json")) == NODES
     rows = json.loads((folder / "sweep.json").read_text())["rows"]
-    assert sorted(row["device"] for row in rows) == ["cpu-0", "cpu-0", "cpu-1", "cpu-1"]
+    found = sorted((row["host"], row["device"]) for row in rows)
+    assert found == [(node, device) for node in NODES for device in ("cpu-0", "cpu-1")]
     assert "<svg" in (folder / "sweep.html").read_text()
     slurm.run(DEPLOY / "slurm/submit-sweep", "gpu1", folder, code=2)
+
+    # With no allocation, since the merge needs none.
+    merge = ["bash", DEPLOY / "slurm/merge.sbatch", folder, *NODES]
+    baseline = (folder / "sweep.json").rename(tmp_path / "base line.json")
+    slurm.run(*merge, QUANTD_BASELINE=str(baseline))
+    slurm.run(*merge, QUANTD_BASELINE=str(tmp_path / "missing.json"), code=2)
 
 
 def test_a_sweep_reports_a_node_that_never_ran(slurm, tmp_path):

@@ -25,7 +25,6 @@ spec:
               command: [quantctl, bench]
               args:
                 - --server={{ include "quantd.host" . }}:7470
-                - --device=all
                 {{- include "quantd.clientTls" . | nindent 16 }}
                 {{- if .Values.storage.claim }}
                 - --export-csv
