@@ -44,10 +44,7 @@ class Watched:
 
         # A series appears with its first count, which rate() cannot see.
         load.fail(daemons[0], 1, 1)
-        for daemon in daemons:
-            for name in [MXFP8, MXFP8, MXFP4, MXFP4]:
-                load.cast(daemon, folder, name)
-        assert all(self._kernels("launches").values())
+        servers.until(lambda: self._warm_up(folder))
         self.start = time.time()
         self.prometheus.settle(after=self.start)
 
@@ -62,6 +59,13 @@ class Watched:
 
         servers.until(self._has_enough_samples)
         self.end = self.prometheus.settle(time.time(), "kernel:quantd_benchmark_to_median:ratio", 4)
+
+    def _warm_up(self, folder):
+        """True once every device has cast to every format. A daemon's devices take turns."""
+        for daemon in self.daemons:
+            for name in [MXFP8, MXFP8, MXFP4, MXFP4]:
+                load.cast(daemon, folder, name)
+        return all(self._kernels("launches").values())
 
     def _kernels(self, what):
         metric = f"quantd_kernel_{what}_total"
