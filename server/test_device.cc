@@ -3,10 +3,31 @@
 #include <cstring>
 #include <utility>
 
+#include <random>
 #include "base/status_macros.h"
 #include "kernels/cpu/device.h"
 
 namespace quantd {
+
+namespace {
+
+class PacedReplay final : public Replay {
+ public:
+  PacedReplay(std::unique_ptr<Replay> real, double seconds)
+      : real_(std::move(real)), seconds_(seconds) {}
+
+  absl::StatusOr<double> Run() override {
+    QD_RETURN_IF_ERROR(real_->Run().status());
+    return seconds_ * std::uniform_real_distribution(0.99, 1.01)(random_);
+  }
+
+ private:
+  std::unique_ptr<Replay> real_;
+  double seconds_;
+  std::minstd_rand random_{std::random_device{}()};
+};
+
+}  // namespace
 
 class TestDevice::TestStream final : public Stream {
  public:
@@ -32,7 +53,11 @@ class TestDevice::TestStream final : public Stream {
     std::vector<Launch> recorded(launches.begin(), launches.end());
     // Here the fault is a kernel that leaves out its last row.
     for (Launch& launch : recorded) launch.tasks.back().rows -= device_.faulty_conversions ? 1 : 0;
-    return cpu_->Record(recorded, as_graph);
+    if (!launches.empty()) QD_RETURN_IF_ERROR(device_.Admit(launches[0]));
+    QD_ASSIGN_OR_RETURN(std::unique_ptr<Replay> replay, cpu_->Record(recorded, as_graph));
+    if (!device_.launch_seconds) return replay;
+    return std::make_unique<PacedReplay>(
+        std::move(replay), *device_.launch_seconds * static_cast<double>(launches.size()));
   }
 
  private:

@@ -12,6 +12,7 @@
 #include <thread>
 #include <vector>
 
+#include <optional>
 #include "kernels/device.h"
 
 namespace quantd {
@@ -30,17 +31,22 @@ class TestDevice final : public Device {
 
   // Every launch from now on fails so.
   void FailLaunches(absl::Status status);
-  // The next two must be set before the device is used.
+  // The next four must be set before the device is used.
   int64_t largest_allocation = INT64_MAX;
   // Spoils a byte of each quantize, unless conversions are in software.
   bool faulty_conversions = false;
+  // If set, a benchmark's clock reads this for each launch, give or take 1%.
+  std::optional<double> launch_seconds;
+  int other_processes = 0;
 
   // Zeroed memory that Import finds under `handle`.
   uint8_t* Export(const std::string& handle, int64_t bytes);
   int open_imports() const { return open_imports_; }
 
   const DeviceInfo& info() const override { return info_; }
-  DeviceState State() override { return cpu_->State(); }
+  DeviceState State() override {
+    return {.free_bytes = cpu_->State().free_bytes, .other_processes = other_processes};
+  }
   absl::StatusOr<Memory> Allocate(int64_t bytes) override;
   absl::StatusOr<Memory> AllocateStaging(int64_t bytes) override { return cpu_->Allocate(bytes); }
   absl::StatusOr<Memory> Import(std::string_view handle) override;

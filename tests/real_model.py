@@ -4,6 +4,7 @@
 """
 
 import argparse
+import re
 import tempfile
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.loader import load_quantized, worst_difference
-from tests.support.programs import ROOT, quantctl, quantctl_json
+from tests.support.programs import ROOT, quantctl
 
 
 @torch.no_grad()
@@ -22,7 +23,7 @@ def predict(model, tokens):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a Hugging Face id, or an absolute path")
-    parser.add_argument("formats", nargs="+")
+    parser.add_argument("formats", nargs="+", help="or the absolute path of another tool's output")
     arguments = parser.parse_args()
     text = " ".join((ROOT / "LICENSE").read_text().split())
     tokens = AutoTokenizer.from_pretrained(arguments.model)(text, return_tensors="pt").input_ids
@@ -36,14 +37,21 @@ def main():
     for name in arguments.formats:
         with tempfile.TemporaryDirectory() as folder:
             out, back = Path(folder, "out"), Path(folder, "back")
-            report = quantctl_json("quantize", arguments.model, out, "--format", name)
+            if Path(name).is_absolute():
+                out = Path(name)
+            else:
+                quantctl("quantize", arguments.model, out, "--format", name)
             quantctl("dequantize", out, back, "--dtype", "f32")
+            error = re.search(
+                r"SQNR \S+ dB", quantctl("verify", out, "--against", arguments.model).stdout
+            )
+            size = sum(path.stat().st_size for path in out.glob("*.safetensors"))
             model = load_quantized(out)
             predicted = predict(model, tokens)
             divergence = (original.exp() * (original - predicted)).sum(-1).mean()
             print(
-                f"{name}: perplexity {perplexity(predicted):.3f}, KL {divergence:.4f}, "
-                f"{report['output_bytes'] / 1e6:.0f} MB, the loader's weights differ from ours "
+                f"{name}: {error[0]}, perplexity {perplexity(predicted):.3f}, KL {divergence:.4f}, "
+                f"{size / 1e6:.0f} MB, the loader's weights differ from ours "
                 f"by at most {worst_difference(model, back):.4f} of their size"
             )
 

@@ -28,21 +28,23 @@ struct Architecture::Traits {
   // With spaces around each.
   std::string_view model_types;
   Stacking stacking = Stacking::kUnknown;
+  bool loads_only_stacks = false;
   // c_attn, c_fc and c_proj are [in, out]. Other models use those names for true linear layers.
   bool conv1d = false;
 };
 
 const Architecture::Traits* Architecture::Find(std::string_view model_type) {
-  static constexpr std::array<Traits, 6> kTable = {{
+  static constexpr std::array<Traits, 7> kTable = {{
       {" bert gemma gemma2 gemma3 gemma3_text gpt_neox granite idefics3 llama llava mistral "
        "mistral3"
        " mixtral olmo olmo2 phi phi3 qwen2 qwen2_5_vl qwen2_vl qwen3 qwen3_5 qwen3_5_text qwen3_vl"
        " smollm3 smolvlm t5 "},
-      {" deepseek_v2 deepseek_v3 deepseek_v32 gemma4 gemma4_text glm4_moe kimi_k2 olmoe qwen2_moe"
+      {" deepseek_v2 deepseek_v3 deepseek_v32 glm4_moe kimi_k2 olmoe qwen2_moe"
        " qwen3_5_moe qwen3_5_moe_text qwen3_moe qwen3_next ",
        Stacking::kOutputsFirst},
-      {" llama4 llama4_text ", Stacking::kInputsFirst},
-      {" qwen3_vl_moe qwen3_vl_moe_text ", Stacking::kEither},
+      {" gemma4 gemma4_text ", Stacking::kOutputsFirst, true},
+      {" llama4 llama4_text ", Stacking::kInputsFirst, true},
+      {" qwen3_vl_moe qwen3_vl_moe_text ", Stacking::kEither, true},
       {" gpt_oss ", Stacking::kInterleaved},
       {.model_types = " decision_transformer gpt2 imagegpt openai-gpt ", .conv1d = true},
   }};
@@ -61,6 +63,8 @@ Architecture::Architecture(const Model& model)
                              : -1) {}
 
 Stacking Architecture::stacking() const { return known() ? traits_->stacking : Stacking::kUnknown; }
+
+bool Architecture::loads_only_stacks() const { return known() && traits_->loads_only_stacks; }
 
 std::string_view Architecture::Experts(std::string_view module) {
   const size_t place = absl::StrCat(".", module, ".").find(".experts.");

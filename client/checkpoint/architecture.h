@@ -32,6 +32,8 @@ class Architecture {
   // Whether the rules were written with this model type in mind.
   bool known() const { return traits_ != nullptr; }
   Stacking stacking() const;
+  // Whether transformers takes its unquantized experts only as stacks.
+  bool loads_only_stacks() const;
 
   // Why a module with this weight is left alone. Empty if it is a linear layer to quantize.
   std::string_view ReasonToKeep(std::string_view module, const Shape& shape) const;

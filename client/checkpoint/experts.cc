@@ -2,6 +2,8 @@
 
 #include <optional>
 
+#include <algorithm>
+#include <map>
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "base/status_macros.h"
@@ -82,7 +84,64 @@ absl::StatusOr<std::vector<Step>> Split(const Model& model, const Architecture& 
   return steps;
 }
 
+// Makes one stack of `steps`, the dequantizes of a layer's experts in the stack's order.
+void Stack(const std::vector<Step*>& steps, const std::string& name, int64_t per_expert,
+           bool inputs_first) {
+  const TensorEntry part = steps[0]->outputs[kValues];
+  const int64_t size = SizeOf(steps[0]->cast->kernel.dtype);
+  const int64_t rows = part.shape[0], outputs = rows * per_expert;
+  Shape shape = {std::ssize(steps) / per_expert, outputs, part.shape[1]};
+  if (inputs_first) std::swap(shape[1], shape[2]);
+  for (int64_t i = 0; Step* step : steps) {
+    step->outputs[kValues] = Entry(name, part.dtype, shape);
+    step->values_offset = i / per_expert * per_expert * part.bytes +
+                          i % per_expert * (inputs_first ? rows * size : part.bytes);
+    if (inputs_first) step->values_pitch = outputs * size, step->transposed_rows = rows;
+    ++i;
+  }
+}
+
+// The steps of a stack in its order, or none if they are not all there, alike and quantized.
+std::vector<Step*> PartsOf(const std::map<std::string, Step*>& layer, const std::string& prefix,
+                           const std::vector<const char*>& names) {
+  std::vector<Step*> steps;
+  for (size_t i = 0; i < layer.size() / 3 * names.size(); ++i) {
+    const auto found = layer.find(
+        absl::StrCat(prefix, ".", i / names.size(), ".", names[i % names.size()], ".weight"));
+    if (found == layer.end() || !found->second->cast) return {};
+    const TensorEntry& part = steps.emplace_back(found->second)->outputs[kValues];
+    if (part.bytes == 0 || part.shape != steps[0]->outputs[kValues].shape) return {};
+  }
+  return steps;
+}
+
 }  // namespace
+
+void RestackExperts(const Architecture& architecture, Plan& plan) {
+  if (!architecture.loads_only_stacks()) return;
+  std::map<std::string, std::map<std::string, Step*>> layers;
+  for (Step& step : plan.steps) {
+    const std::string_view prefix = Architecture::Experts(step.name);
+    if (!prefix.empty() && step.name.ends_with(".weight") &&
+        step.outputs[kValues].shape.size() == 2)
+      layers[std::string(prefix)][step.name] = &step;
+  }
+  for (const auto& [prefix, layer] : layers) {
+    const std::vector<Step*> gate_up = PartsOf(layer, prefix, {"gate_proj", "up_proj"});
+    const std::vector<Step*> down = PartsOf(layer, prefix, {"down_proj"});
+    if (down.empty() || gate_up.size() + down.size() != layer.size()) {
+      plan.warnings.push_back(prefix +
+                              " cannot be stacked again, and transformers will not load it");
+      continue;
+    }
+    const bool inputs_first = architecture.stacking() != Stacking::kOutputsFirst;
+    Stack(gate_up, prefix + ".gate_up_proj", 2, inputs_first);
+    Stack(down, prefix + ".down_proj", 1, inputs_first);
+  }
+  std::ranges::stable_sort(plan.steps, {}, [](const Step& step) {
+    return std::tie(step.outputs[kValues].name, step.values_offset);
+  });
+}
 
 bool IsExpertStack(const TensorEntry& tensor) {
   return tensor.shape.size() == 3 && tensor.bytes > 0 && WideType(tensor.dtype) &&

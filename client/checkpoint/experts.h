@@ -18,4 +18,8 @@ bool IsExpertStack(const TensorEntry& tensor);
 absl::StatusOr<std::vector<Step>> SplitExperts(const Model& model, const Architecture& architecture,
                                                const SourceTensor& stack);
 
+// The reverse, among the steps that restore a model whose loaders know its unquantized experts only
+// as stacks. They would start any others from random numbers.
+void RestackExperts(const Architecture& architecture, Plan& plan);
+
 }  // namespace quantd

@@ -35,13 +35,14 @@ struct Pipeline::Sink {
   void PlaceOutputs(const Step& step, Scales& scales, Job& job) const {
     for (const Part part : kParts) {
       if (!job.cast.Writes(part)) continue;
-      if (step.outputs[part].bytes != job.cast.ExtentOf(part).bytes()) {
+      if (part == kScale && step.outputs[part].bytes != job.cast.ExtentOf(part).bytes()) {
         scales.out.resize(job.cast.ExtentOf(part).bytes() / sizeof(float));
         job.places[part] = {InMemory{scales.out.data()}};
         continue;
       }
       InFile file = output->Find(step.outputs[part]);
       file.shared = shared;
+      file.offset += step.values_offset;
       job.places[part] = part == kValues ? ValuesPlace(step, file) : Place{file};
     }
   }

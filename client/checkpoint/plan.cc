@@ -60,6 +60,7 @@ Step Step::Copy(const SourceTensor& tensor, std::string reason) {
 }
 
 std::vector<TensorEntry> Step::Written() const {
+  if (values_offset > 0) return {};
   std::vector<TensorEntry> written(outputs.begin(), outputs.end());
   written.push_back(global_scale);
   std::erase_if(written, [](const TensorEntry& entry) { return entry.dtype.empty(); });
@@ -73,6 +74,7 @@ int64_t Step::InputBytes() const {
 }
 
 int64_t Step::OutputBytes() const {
+  if (values_offset > 0) return 0;
   int64_t bytes = global_scale.bytes;
   for (const TensorEntry& output : outputs) bytes += output.bytes;
   return bytes;
@@ -134,7 +136,7 @@ std::vector<std::span<const Step>> CutSteps(std::span<const Step> steps,
   int64_t bytes = 0;
   for (size_t i = 0; i < steps.size(); ++i) {
     const int64_t more = (steps[i].*size)();
-    if (bytes > 0 && bytes + more > most &&
+    if (bytes > 0 && more > 0 && bytes + more > most &&
         (steps[i].fused_set.empty() || steps[i].fused_set != steps[i - 1].fused_set)) {
       runs.push_back(steps.subspan(first, i - first));
       first = i, bytes = 0;

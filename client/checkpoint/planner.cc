@@ -8,6 +8,7 @@
 #include "client/checkpoint/architecture.h"
 #include "client/checkpoint/cast_file.h"
 #include "client/checkpoint/chooser.h"
+#include "client/checkpoint/experts.h"
 #include "client/checkpoint/modules.h"
 #include "client/checkpoint/selection.h"
 #include "kernels/names.h"
@@ -40,7 +41,7 @@ absl::StatusOr<Plan> PlanWide(const Model& model, DType dtype) {
   return plan;
 }
 
-void WarnOfLoaders(Plan& plan, const Target& target) {
+void WarnOfLoaders(Plan& plan, const Target& target, const Architecture& architecture) {
   // For each layer's experts, the fates that they meet.
   std::map<std::string_view, std::set<bool>> layers;
   for (const Step& step : plan.steps) {
@@ -62,6 +63,21 @@ void WarnOfLoaders(Plan& plan, const Target& target) {
   }
   const bool experts =
       std::ranges::any_of(layers, [](const auto& layer) { return layer.second.contains(true); });
+  if (experts && target.dialect == &kDeepSeekFp8 && architecture.loads_only_stacks()) {
+    plan.warnings.emplace_back(
+        "transformers does not load this model's experts from the fp8 dialect, and starts "
+        "them from random numbers; use compressed-tensors");
+  }
+  const auto ragged = std::ranges::find_if(plan.steps, [](const Step& step) {
+    return step.Quantizes() && step.cast->window.rows > Fp8Block::kRegionRows &&
+           step.cast->window.rows % Fp8Block::kRegionRows != 0;
+  });
+  if (target.dialect == &kDeepSeekFp8 && ragged != plan.steps.end()) {
+    plan.warnings.push_back(
+        absl::StrCat(ragged->name,
+                     " ends in a part of a block, which transformers misreads when it dequantizes "
+                     "this dialect; compressed-tensors does not have that fault"));
+  }
   if (experts && target.dialect == &kCompressedTensors && target.storage.format->has_global_scale) {
     plan.warnings.emplace_back(
         "transformers ignores the global scales of nvfp4 experts, and loads WRONG weights without "
@@ -112,7 +128,7 @@ absl::StatusOr<Plan> PlanQuantize(const Model& model, const Target& target,
   QD_RETURN_IF_ERROR(plan.CheckNames());
 
   const Selection selection = SelectionOf(plan.steps);
-  WarnOfLoaders(plan, target);
+  WarnOfLoaders(plan, target, architecture);
   if (model.config.is_null()) {
     plan.warnings.emplace_back(
         "the source has no config.json, so the output's holds only quantization_config");
@@ -140,6 +156,7 @@ absl::StatusOr<Plan> PlanDequantize(const Model& model, std::optional<DType> dty
   QD_RETURN_IF_ERROR(ReadDeclared(model).status());
   QD_ASSIGN_OR_RETURN(Plan plan,
                       PlanWide(model, dtype.value_or(TypeInConfig(model).value_or(DType::kBf16))));
+  RestackExperts(Architecture(model), plan);
   QD_RETURN_IF_ERROR(plan.CheckNames());
   return plan;
 }

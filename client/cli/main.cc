@@ -146,6 +146,7 @@ class CommandLine {
              "The folder or file to create");
     command.add_option("--dtype", convert_.dtype,
                        "bf16, f16 or f32. The default is the type before quantizing");
+    AddParts(command);
   }
 
   void AddVerify() {

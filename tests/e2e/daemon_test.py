@@ -64,10 +64,11 @@ def test_sigterm_ends_it_cleanly():
 
 
 @pytest.mark.parametrize(
-    "command", ["", "quantize", "dequantize", "verify", "cast", "bench", "info"]
+    "command", ["", "quantize", "dequantize", "verify", "cast", "bench", "roofline", "info"]
 )
 def test_help_has_an_example(command):
     assert f"quantctl {command}" in quantctl(*command.split(), "--help").stdout.split("Example:")[1]
+    assert quantctl(*command.split(), "--version").stdout.startswith("quantctl 0.")
 
 
 def test_the_example_runs(daemon):

@@ -139,3 +139,18 @@ def test_the_gpt_oss_dialect_refuses_other_models(tmp_path):
     source = write_model(tmp_path / "in", stacks(*projections()), config={"model_type": "llama4"})
     flags = ["--format=mxfp4", "--dialect=mxfp4"]
     assert "is for model_type gpt_oss" in refusal("quantize", source, tmp_path / "out", *flags)
+
+
+@pytest.mark.parametrize(("model_type", "inputs_first"), [("llama4", True), ("gemma4", False)])
+def test_dequantize_stacks_experts_again_for_loaders_that_need_it(
+    tmp_path, model_type, inputs_first
+):
+    torch.manual_seed(0)
+    exact = [
+        torch.randint(-8, 9, shape).bfloat16() for shape in [(11, 96, 64)] * 2 + [(11, 64, 96)]
+    ]
+    tensors = stacks(*exact, inputs_first) | {"norm.weight": torch.ones(64)}
+    source = write_model(tmp_path / "in", tensors, config={"model_type": model_type})
+    quantctl("quantize", source, tmp_path / "out", "--format=mxfp8")
+    quantctl("dequantize", tmp_path / "out", tmp_path / "back", "--max-file-bytes=1000")
+    torch.testing.assert_close(read_model(tmp_path / "back"), tensors, rtol=0, atol=0)

@@ -10,6 +10,7 @@ import torch
 
 import quantd
 from quantd import _cuda
+from quantd._credentials import Credentials
 from quantd._wire import Channels, pb
 from tests.support.models import same_bytes, weight
 from tests.support.programs import wait_for
@@ -53,7 +54,7 @@ def test_guard_bytes_around_an_output_are_intact(client, gpu, daemon):
     expected[60_003 : 60_003 + 64 * 3] = q.scale.flatten().view(torch.uint8).cuda()
     torch.cuda.synchronize()
 
-    channels = Channels(daemon.unix, 1)
+    channels = Channels(daemon.unix, 1, Credentials())
     lease = quantd._regions.Regions(channels, 1)
     allocation = _cuda.allocation_of(block.data_ptr())
     with lease.lock:

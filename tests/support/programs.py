@@ -1,5 +1,6 @@
 """Runs quantd and quantctl, from Bazel's runfiles, an unpacked package or $QUANTD_PROGRAMS."""
 
+import contextlib
 import json
 import os
 import re
@@ -58,15 +59,19 @@ def wait_for(condition):
 class Daemon:
     """A daemon on a loopback port and a Unix socket."""
 
-    def __init__(self, *flags):
+    def __init__(self, *flags, path=QUANTD, log=None):
         # A socket's path must be short, and a test's own folder is not.
         self._folder = tempfile.TemporaryDirectory(dir="/tmp")
         listen = ["--listen", "127.0.0.1:0", "--listen", f"unix:{self._folder.name}/quantd.sock"]
-        command = [QUANTD, *listen, "--metrics-listen", "127.0.0.1:0", "--quiet", *map(str, flags)]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-        ready = re.match(r"ready listen=(\S+),(\S+) metrics=(\S+)", self.process.stdout.readline())
-        assert ready, "the daemon did not start"
-        self.tcp, self.unix, self.metrics_address = ready.groups()
+        command = [path, *listen, "--metrics-listen", "127.0.0.1:0", "--quiet", *map(str, flags)]
+        with open(log, "w") if log else contextlib.nullcontext() as errors:
+            self.process = subprocess.Popen(
+                command, stdout=subprocess.PIPE, stderr=errors, text=True
+            )
+        self.ready = self.process.stdout.readline()
+        found = re.match(r"ready listen=([^,]+),([^, ]+)\S* metrics=(\S+)", self.ready)
+        assert found, "the daemon did not start"
+        self.tcp, self.unix, self.metrics_address = found.groups()
 
     def __enter__(self):
         return self
@@ -86,3 +91,9 @@ class Daemon:
         wanted = [f'{key}="{value}"' for key, value in labels.items()]
         series = re.findall(rf"^{name}(\{{.*\}})? (\S+)$", self.scrape(), re.MULTILINE)
         return sum(float(value) for has, value in series if all(one in has for one in wanted))
+
+
+def on_test_devices(devices, *flags, **options):
+    """A daemon on the devices that tests/programs/test_daemon.cc describes."""
+    path = program("tests/programs/test_daemon")
+    return Daemon("--devices", devices, *flags, path=path, **options)

@@ -27,7 +27,7 @@ def _sdk_impl(ctx):
 sdk = repository_rule(_sdk_impl, doc = "The C++ toolchain, nvcc, protoc and the libraries.")
 
 def _python_environment_impl(ctx):
-    prefix = _ensure(ctx, "python", ["python.lock", "python.requirements"])
+    prefix = _ensure(ctx, "python", ["python.lock", "python.oldest", "python.requirements"])
     ctx.file("python", '#!/bin/sh\nexec "%s/bin/python" "$@"\n' % prefix, executable = True)
     ctx.file("BUILD.bazel", 'exports_files(["python"])\n')
 
