@@ -64,6 +64,8 @@ absl::Cord NewCord(int64_t size, uint8_t*& bytes) {
 void KeepLargeAllocations() {
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 64 << 20);
+  // Each arena keeps its own, and by default there are eight for each core.
+  mallopt(M_ARENA_MAX, 16);
 }
 
 }  // namespace quantd

@@ -17,8 +17,9 @@ namespace {
 
 using Stub = v1::QuantService::Stub;
 
-// A slab of shared files is no message, and is best as large as a daemon's lane takes at once.
-constexpr int64_t kFileSlabFactor = 4;
+// A slab of shared files is no message, and can be larger. One that is stored transposed is short
+// runs of its file, and needs many rows to make them longer.
+constexpr int64_t kFileSlabFactor = 2, kTransposedSlabFactor = 4;
 
 // From the most cut up to the least.
 enum class Route : uint8_t { kMessages, kFiles, kRegions };
@@ -118,8 +119,8 @@ Client::Client(ClientOptions options, Fleet fleet)
     max_items_ = std::min<size_t>({max_items_, static_cast<size_t>(limits.items_per_request()),
                                    static_cast<size_t>(limits.queued_bytes() >> 14)});
     options_.slab_bytes =
-        std::min({options_.slab_bytes, limits.message_bytes() / (2 * kFileSlabFactor),
-                  limits.queued_bytes() / (8 * kFileSlabFactor)});
+        std::min({options_.slab_bytes, limits.message_bytes() / (2 * kTransposedSlabFactor),
+                  limits.queued_bytes() / (8 * kTransposedSlabFactor)});
   }
 }
 
@@ -132,9 +133,8 @@ absl::StatusOr<Client> Client::Connect(const ClientOptions& options) {
 std::vector<Window> Client::Slice(const Job& job) const {
   const Route route = RouteOf(job);
   if (route == Route::kRegions) return {job.cast.window};
-  // The rows of a slab that is stored transposed are short runs of the file, so it needs many.
-  const bool large = route == Route::kFiles || job.places[kValues].transposed_rows != 0;
-  const int64_t bytes = options_.slab_bytes * (large ? kFileSlabFactor : 1);
+  int64_t bytes = options_.slab_bytes * (route == Route::kFiles ? kFileSlabFactor : 1);
+  if (job.places[kValues].transposed_rows != 0) bytes *= kTransposedSlabFactor;
   Cast::Alignment step = job.cast.WindowAlignment();
   if (job.source) {
     const Cast::Alignment other = job.source->cast.WindowAlignment();

@@ -18,6 +18,8 @@ namespace {
 using std::chrono::milliseconds;
 
 constexpr std::chrono::seconds kConnectTimeout(10);
+// A daemon that is short of memory closes connections, and takes them again a moment later.
+constexpr std::chrono::seconds kReconnectTime(3);
 
 constexpr int kMaxCorruptions = 3;
 
@@ -148,7 +150,8 @@ int64_t Fleet::losses() const {
 
 absl::Status Fleet::Send(const std::function<absl::Status(Call&)>& body,
                          milliseconds patience) const {
-  const auto give_up = std::chrono::steady_clock::now() + patience;
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point give_up = Clock::now() + patience;
   milliseconds pause(2);
   int corruptions = 0;
   for (size_t losses = 0;;) {
@@ -158,15 +161,19 @@ absl::Status Fleet::Send(const std::function<absl::Status(Call&)>& body,
     Call call(chosen, chosen.next_slot_++);
     const absl::Status status = call.Explain(body(call));
     --chosen.calls_;
-    chosen.lost_ = absl::IsUnavailable(status) || (chosen.lost_ && !status.ok());
-    if (absl::IsUnavailable(status)) {
+    const bool lost = absl::IsUnavailable(status);
+    chosen.lost_ = lost || (chosen.lost_ && !status.ok());
+    if (lost) {
       ++chosen.losses_;
       if (++losses < connections_.size()) continue;
-      return About("lost the daemon at " + chosen.address_, status);
+      give_up = std::min(give_up, Clock::now() + kReconnectTime);
+    } else if (absl::IsDataLoss(status)) {
+      if (++corruptions == kMaxCorruptions) return status;
+    } else if (!absl::IsResourceExhausted(status)) {
+      return status;
     }
-    if (absl::IsDataLoss(status) && ++corruptions < kMaxCorruptions) continue;
-    if (!absl::IsResourceExhausted(status)) return status;
-    if (std::chrono::steady_clock::now() > give_up) return About(chosen.address_, status);
+    if (Clock::now() > give_up)
+      return About((lost ? "lost the daemon at " : "") + chosen.address_, status);
     std::this_thread::sleep_for(pause * std::uniform_real_distribution(0.5, 1.5)(Random()));
     pause = std::min(pause * 2, milliseconds(500));
   }

@@ -80,7 +80,8 @@ class Fleet {
 
   // Runs `body` with a call to the least busy daemon. While it is kResourceExhausted, backs off and
   // runs it again, for up to `patience`; after kDataLoss, a few times. If it is kUnavailable, turns
-  // to another daemon, and leaves the first alone for as long as any other is left.
+  // to another daemon, and leaves the first alone for as long as any other is left. With none left,
+  // it tries for a few seconds more.
   absl::Status Send(const std::function<absl::Status(Call&)>& body,
                     std::chrono::milliseconds patience) const;
 

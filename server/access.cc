@@ -7,6 +7,7 @@
 #include "base/status_macros.h"
 #include "grpcpp/security/auth_metadata_processor.h"
 #include "grpcpp/security/tls_credentials_options.h"
+#include "openssl/ssl.h"
 #include "proto/metadata.h"
 
 namespace quantd {
@@ -54,6 +55,17 @@ class TokenCheck final : public grpc::AuthMetadataProcessor {
   const std::shared_ptr<TokenFile> file_;
 };
 
+// gRPC would start with a key that does not belong, and then fail every handshake.
+bool KeyMatches(const AccessOptions& access) {
+  const std::unique_ptr<SSL_CTX, decltype(&SSL_CTX_free)> context(SSL_CTX_new(TLS_server_method()),
+                                                                  SSL_CTX_free);
+  return context != nullptr &&
+         SSL_CTX_use_certificate_chain_file(context.get(), access.tls_cert.c_str()) == 1 &&
+         SSL_CTX_use_PrivateKey_file(context.get(), access.tls_key.c_str(), SSL_FILETYPE_PEM) ==
+             1 &&
+         SSL_CTX_check_private_key(context.get()) == 1;
+}
+
 absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> TlsCredentials(
     const AccessOptions& access) {
   for (const std::string& path : {access.tls_cert, access.tls_key, access.tls_client_ca})
@@ -62,6 +74,7 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> TlsCredentials(
       access.tls_key, access.tls_cert, access.tls_client_ca, kReloadSeconds);
   if (const absl::Status status = files->ValidateCredentials(); !status.ok())
     return Invalid("the TLS files cannot be used: ", status.message());
+  if (!KeyMatches(access)) return Invalid(access.tls_key, " cannot be used with ", access.tls_cert);
   QD_ASSIGN_OR_RETURN(auto options, grpc::experimental::TlsServerCredentialsOptions::Create(files));
   if (!access.tls_client_ca.empty()) {
     options.set_root_certificate_provider(files);

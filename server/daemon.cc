@@ -143,7 +143,7 @@ absl::Status Daemon::ServeGrpc(const DaemonOptions& options) {
   // For the messages that are admitted, and as much again for those on their way in. Near it, gRPC
   // reads more slowly and turns calls away.
   grpc::ResourceQuota quota;
-  quota.Resize(2 * (limits.max_queued_bytes + limits.max_message_bytes) + (64 << 20));
+  quota.Resize(2 * (limits.max_queued_bytes + limits.max_message_bytes) + (384 << 20));
   builder.SetResourceQuota(quota);
   builder.RegisterService(&service_);
 

@@ -39,6 +39,7 @@ Engine::Engine(DeviceSet devices, DataRoots roots, const Limits& limits,
         metrics_, ready.info(), ready.peak_bytes_per_second(), ready.measured_bytes_per_second));
     Scheduler::Options options{
         .bulk_lanes = BulkLanes(ready.info(), devices_.devices.size()),
+        .small_lanes = std::max(BulkLanes(ready.info(), devices_.devices.size()) / 2, 2),
         .max_kernel_seconds = limits.max_kernel_seconds,
         .executor = {.launched =
                          [&metrics](const Launch& launch, double seconds) {

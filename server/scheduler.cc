@@ -27,7 +27,8 @@ Scheduler::Scheduler(Device& device, const DataRoots& roots, Options options)
       roots_(roots),
       options_(std::move(options)),
       watchdog_(std::chrono::duration<double>(options_.max_kernel_seconds)) {
-  lanes_.emplace_back([this] { RunLane(small_); });
+  bulk_.turns = options_.bulk_lanes;
+  for (int i = 0; i < options_.small_lanes; ++i) lanes_.emplace_back([this] { RunLane(small_); });
   for (int i = 0; i < options_.bulk_lanes; ++i) lanes_.emplace_back([this] { RunLane(bulk_); });
 }
 
@@ -49,8 +50,9 @@ void Scheduler::Submit(Request& request, std::vector<Item*> items) {
   load_ += load;
   options_.on_queue_depth(static_cast<int>(items.size()));
   queue.waiting.push_back({&request, {items.begin(), items.end()}, Clock::now()});
+  const bool ready = queue.Ready();
   lock.unlock();
-  queue.wake.notify_one();
+  if (ready) queue.wake.notify_one();
 }
 
 // Takes the first item, and with it every waiting item of the same kernel that fits.
@@ -114,17 +116,20 @@ void Scheduler::RunLane(Queue& queue) {
   Executor executor(device_, roots_, observer);
   std::unique_lock lock(mutex_);
   while (true) {
-    queue.wake.wait(lock, [&] { return !stopped_.ok() || (!alone_ && !queue.waiting.empty()); });
+    queue.wake.wait(lock, [&] { return !stopped_.ok() || (!alone_ && queue.Ready()); });
     if (!stopped_.ok()) return;
     const std::vector<Taken> batch = TakeBatch(queue);
-    if (!queue.waiting.empty()) queue.wake.notify_one();
-    ++running_;
+    --queue.turns, ++running_;
+    if (queue.Ready()) queue.wake.notify_one();
     lock.unlock();
     NoteFailure(RunBatch(executor, batch));
+    lock.lock();
+    ++queue.turns, --running_;
+    if (queue.Ready()) queue.wake.notify_one();
+    batch_ended_.notify_all();
+    lock.unlock();
     Complete(batch);
     lock.lock();
-    --running_;
-    batch_ended_.notify_all();
   }
 }
 

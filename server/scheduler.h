@@ -1,8 +1,9 @@
 // The queue of one device.
 //
 // Threads called lanes each take what is already waiting, with no timer, and run it as one batch.
-// Small requests have a lane of their own, so they never wait behind large ones, and gather into
-// fewer launches as the load rises. Large ones take turns, a batch at a time.
+// Small requests have lanes of their own, so they never wait behind large ones. Those run one
+// batch at a time, while the others send responses, so that requests gather into fewer launches as
+// the load rises. Large ones take turns, a batch at a time.
 #pragma once
 
 #include <array>
@@ -27,7 +28,7 @@ namespace quantd {
 class Scheduler {
  public:
   struct Options {
-    int bulk_lanes = 2;
+    int bulk_lanes = 2, small_lanes = 2;
     // A GPU that takes longer over one batch has hung, and counts as lost.
     double max_kernel_seconds = 60;
     Executor::Observer executor;
@@ -65,6 +66,10 @@ class Scheduler {
   struct Queue {
     std::list<Waiting> waiting;
     std::condition_variable wake;
+    // How many more of its batches may start.
+    int turns = 1;
+
+    bool Ready() const { return turns > 0 && !waiting.empty(); }
   };
 
   struct Taken {

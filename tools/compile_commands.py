@@ -3,6 +3,7 @@
 import json
 import subprocess
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 # GCC's own, which clang would refuse.
@@ -13,32 +14,31 @@ def output(*command: str) -> str:
     return subprocess.check_output(command, cwd=ROOT, text=True).strip()
 
 
-def main() -> None:
+def commands(targets: str, with_cuda: bool) -> list[dict[str, Any]]:
+    """How clang compiles each source. Its first three flags choose the SDK's toolchain."""
     sdk = output("tools/env/ensure", "sdk")
     triple = "x86_64-conda-linux-gnu"
     clang = ["clang++", f"--target={triple}", f"--gcc-toolchain={sdk}"]
     clang.append(f"--sysroot={sdk}/{triple}/sysroot")
-    query = ["aquery", "--noshow_progress", "--output=jsonproto", 'mnemonic("CppCompile", //...)']
-    commands = {}
-    for action in json.loads(output("./bazelw", *query))["actions"]:
+    query = ["aquery", "--noshow_progress", "--output=jsonproto"]
+    actions = json.loads(output("./bazelw", *query, f'mnemonic("CppCompile", {targets})'))
+    found = {}
+    for action in actions["actions"]:
         flags = [flag for flag in action["arguments"][1:] if not flag.startswith(GCC_ONLY)]
-        commands[flags[flags.index("-c") + 1]] = clang + flags
-    cuda = f"{sdk}/targets/x86_64-linux"
-    for source in output("git", "ls-files", "*.cu").splitlines():
-        flags = ["-std=c++20", "-iquote.", "-nocudalib", "-nocudainc", "--cuda-device-only"]
-        flags += ["--cuda-gpu-arch=sm_90a", "-isystem", f"{cuda}/include", "-isystem", "tools/tidy"]
-        commands[source] = [
-            *clang,
-            *flags,
-            "-include",
-            "__clang_cuda_runtime_wrapper.h",
-            "-c",
-            source,
+        found[flags[flags.index("-c") + 1]] = clang + flags
+    for source in output("git", "ls-files", "*.cu").splitlines() if with_cuda else []:
+        flags = [
+            "-std=c++20",
+            "-iquote.",
+            "-nocudalib",
+            "--cuda-device-only",
+            "--cuda-gpu-arch=sm_90a",
         ]
+        flags += [f"--cuda-path={sdk}/targets/x86_64-linux", "-isystem", f"{ROOT}/tools/tidy"]
+        found[source] = [*clang, *flags, "-c", source]
     directory = output("./bazelw", "info", "execution_root")
-    entries = [{"directory": directory, "file": f, "arguments": a} for f, a in commands.items()]
-    (ROOT / "compile_commands.json").write_text(json.dumps(entries, indent=1))
+    return [{"directory": directory, "file": f, "arguments": a} for f, a in found.items()]
 
 
 if __name__ == "__main__":
-    main()
+    (ROOT / "compile_commands.json").write_text(json.dumps(commands("//...", True), indent=1))

@@ -1,4 +1,4 @@
-"""Prints how many test cases passed, failed and were skipped, from Bazel's build event files."""
+"""Prints how many test cases passed, failed and were skipped, from JUnit or Bazel event files."""
 
 import json
 import sys
@@ -14,7 +14,11 @@ def outcome(case: ElementTree.Element) -> str:
     return "passed" if case.find("skipped") is None else "skipped"
 
 
-def count(events: Path) -> Counter[str]:
+def count_junit(report: Path) -> Counter[str]:
+    return Counter(map(outcome, ElementTree.parse(report).iter("testcase")))
+
+
+def count_events(events: Path) -> Counter[str]:
     total: Counter[str] = Counter()
     for line in events.read_text().splitlines():
         result = json.loads(line).get("testResult")
@@ -23,8 +27,7 @@ def count(events: Path) -> Counter[str]:
         cases: Counter[str] = Counter()
         for file in result.get("testActionOutput", []):
             if file["name"] == "test.xml":
-                report = ElementTree.parse(unquote(urlparse(file["uri"]).path))
-                cases.update(map(outcome, report.iter("testcase")))
+                cases += count_junit(Path(unquote(urlparse(file["uri"]).path)))
         # A test program can fail after its last case, as when a sanitizer finds a leak.
         if result.get("status") != "PASSED":
             cases["failed"] = max(cases["failed"], 1)
@@ -33,7 +36,8 @@ def count(events: Path) -> Counter[str]:
 
 
 def main() -> None:
-    total = sum((count(Path(name)) for name in sys.argv[1:]), Counter[str]())
+    path = Path(sys.argv[1])
+    total = count_junit(path) if path.suffix == ".xml" else count_events(path)
     print(total["passed"], total["failed"], total["skipped"])
 
 

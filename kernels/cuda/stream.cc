@@ -317,6 +317,8 @@ class CudaStream final : public Stream {
 absl::StatusOr<std::unique_ptr<Stream>> NewStream(Device& device, int ordinal,
                                                   const std::atomic<bool>& software) {
   QD_RETURN_IF_ERROR(ToStatus(cudaSetDevice(ordinal), "selecting the GPU"));
+  // Many threads wait at once, and their cores have copies to do.
+  QD_RETURN_IF_ERROR(ToStatus(cudaSetDeviceFlags(cudaDeviceScheduleYield), "choosing how to wait"));
   cudaStream_t stream = nullptr;
   QD_RETURN_IF_ERROR(
       ToStatus(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream"));

@@ -108,7 +108,7 @@ def tensor_file(entry):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("model.safetensors", struct.pack("<Q", 10**8 + 1) + b"{", "limit of 100000000"),
+        ("model.safetensors", struct.pack("<Q", 10**8 + 1) + b"{}", "limit of 100000000"),
         ("model.safetensors", struct.pack("<Q", 10**6 + 5) + b'{"a":' + b"[" * 10**6, "64"),
         ("config.json", b'{"a":' * 10**6, "64"),
         ("model.safetensors.index.json", b'{"a":' + b"[" * 10**6, "64"),

@@ -3,7 +3,7 @@
 //
 //   load echo ADDR                    serves Quantize with replies of mxfp8's size, and no work
 //   load calls ADDR CLIENTS CONNECTIONS ROWS     calls a second, of ROWS x 4096 BF16 to mxfp8
-//   load ipc ADDR idle|busy|mixed     the median seconds of a call through CUDA IPC
+//   load ipc ADDR idle|busy|mixed|ROWS   the median seconds of a call through CUDA IPC
 //   load cycles ADDR COUNT            GPU bytes lost over COUNT register, cast and release cycles
 #include <cuda_runtime_api.h>
 
@@ -137,7 +137,9 @@ absl::StatusOr<double> IpcSeconds(const Client& client, Lease& lease, std::strin
   std::vector<Job> jobs;
   for (int64_t i = 0; mode == "mixed" && i < 256; ++i)
     jobs.push_back(memory.Take(40 + i * 37 % 330, 512 * (1 + i % 9)));
-  if (jobs.empty()) jobs.push_back(memory.Take(16384, 16384));
+  if (jobs.empty())
+    jobs.push_back(mode[0] <= '9' ? memory.Take(std::stoi(std::string(mode)), 4096)
+                                  : memory.Take(16384, 16384));
   std::vector<double> samples;
   for (int i = 0; i < 201; ++i) {
     // About 3 ms of this process's own work on the GPU, which the cast does not depend on.

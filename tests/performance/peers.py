@@ -51,7 +51,7 @@ def torchao_peers(wrap, label):
         return lambda scale, data: to_dtype(data, scale, element, 32, torch.bfloat16)
 
     e4m3, e2m1 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2
-    mxfp8, mxfp4 = mx(e4m3, Mode.RCEIL), mx(e2m1, Mode.EVEN)
+    mxfp8, mxfp4 = mx(e4m3, Mode.RCEIL), mx(e2m1, Mode.FLOOR)
     yield Peer("nvfp4", label, wrap(nvfp4_quantize), with_global_scale)
     yield Peer("mxfp8", label, wrap(lambda x: mxfp8(x)))
     if torch.cuda.is_available():

@@ -37,7 +37,7 @@ def against_echo(daemon):
             rate, added = counted(daemon, "calls", daemon.tcp, clients, connections, rows)
             print(
                 f"{clients} clients, {rows}x4096: {rate:.0f} calls/s, {rate * rows * 8192e-9:.2f} "
-                f"GB/s in, {rate / bare:.2f} of the echo; "
+                f"GB/s in, {rate / bare:.2f} of the echo's {bare:.0f}; "
                 f"{added['kernel_launches'] / added['requests']:.2f} launches a request"
             )
 
@@ -50,7 +50,15 @@ def ipc_from_cpp(daemon):
     rows = round(added["kernel_bytes"] / added["kernel_launches"] / 2.5625 / 4096)
     flags = ["--server", daemon.unix, "--kernels=nvfp4", f"--M={rows}", "--K=4096"]
     (row,) = quantctl_json("bench", "--device=0", *flags)["rows"]
-    print(f"256 tensors, {rows / 128:.0f} MiB: {row['traffic_seconds'] / kernel:.2f} of the limit")
+    # A request's events also time its launch, which the benchmark's graph hides. One tensor of the
+    # same size, timed both ways, shows how much that is.
+    _, added = counted(daemon, "ipc", daemon.unix, rows)
+    launch = added["kernel_seconds"] / added["kernel_launches"] - row["seconds"]
+    limit = row["traffic_seconds"]
+    print(
+        f"256 tensors, {row['bytes'] / 2**20:.0f} MiB moved: {limit / kernel:.2f} of the limit, "
+        f"or {limit / (kernel - launch):.2f} without the launch's {launch * 1e6:.0f} us"
+    )
 
 
 def median_microseconds(function):

@@ -141,6 +141,11 @@ cc_library(
     linkopts = ["-lxxhash"],
 )
 
+cc_library(
+    name = "openssl",
+    linkopts = ["-lssl"],
+)
+
 cc_library(name = "json")
 
 cc_library(name = "cli11")
