@@ -55,7 +55,7 @@ __device__ __forceinline__ ChunkCodes<E2M1> PackScaledE2m1(const Chunk<kType>& v
 template <bool kTiesAway>
 __device__ __forceinline__ ChunkCodes<E2M1> PackShiftedE2m1(const Chunk<DType::kBf16>& values,
                                                             float factor) {
-  const auto bits = [](auto pair) { return reinterpret_cast<const uint32_t&>(pair); };
+  const auto bits = [](const auto& pair) { return reinterpret_cast<const uint32_t&>(pair); };
   const uint32_t factors = Permute(BitsOf(factor), 0, 0x3232);
   return GatherE2m1(values, [&](int w) {
     const __nv_bfloat162 t =

@@ -182,6 +182,20 @@ TEST_P(CastTest, EncodesEvery16BitValue) {
   }
 }
 
+// The scaled values land on each tie of E2M1, and on the F32 numbers around it.
+TEST_P(CastTest, Nvfp4RoundsRightBesideEveryTie) {
+  constexpr std::array kTies = {0.25F, 0.75F, 1.25F, 1.75F, 2.5F, 3.5F, 5.0F, 6.0F};
+  for (const int exponent : {-110, -61, -60, 0, 59, 60, 110}) {
+    Matrix input = Filled(1, 16, 0);
+    for (size_t i = 0; i < 16; ++i)
+      input.values[i] = std::ldexp(i < 8 ? kTies[i] : -kTies[i - 8], exponent);
+    for (int steps = -6; steps <= 6; ++steps) {
+      const CastOptions options{.global_scale = FloatFrom(BitsOf(PowerOfTwo(exponent)) + steps)};
+      EXPECT_TRUE(MatchesOracle(Run(Quantizing(Named("nvfp4"), DType::kBf16, input, options))));
+    }
+  }
+}
+
 TEST_P(CastTest, ScalesEveryBf16Amax) {
   Matrix input = Filled(32768, 32, 0);
   for (uint32_t code = 0; code < 32768; ++code)

@@ -73,3 +73,12 @@ def test_a_row_that_cannot_run_does_not_stop_the_others(daemon):
 
 def test_an_unknown_kernel_gets_the_table_of_kernels():
     assert "TritonFP8Rowwise" in quantctl("bench", "--kernels=nope", code=2).stderr
+
+
+@pytest.mark.parametrize("columns", [16384, 16416])
+def test_large_batches_pass_the_check(gpu, daemon, columns):
+    """At this size, each thread block of a batch runs several blocks of its task."""
+    formats = ["fp8-tensor", "fp8-row", "fp8-group", "fp8-block", "mxfp8+swizzled", "nvfp4", "mx4"]
+    kernels = [*formats, *(f"{name}+dequantize" for name in formats), "mxfp4+both+swizzled"]
+    rows = bench(daemon, ",".join(kernels), "--M=33600", f"--K={columns}", "--num-groups=3")["rows"]
+    assert [row["seconds"] > 0 for row in rows] == [True] * len(kernels)
