@@ -11,7 +11,7 @@
 
 namespace quantd {
 
-inline const absl::Status& StatusOf(const absl::Status& status) { return status; }
+inline absl::Status StatusOf(const absl::Status& status) { return status; }
 
 template <class T>
 const absl::Status& StatusOf(const absl::StatusOr<T>& result) {

@@ -6,7 +6,8 @@ namespace quantd {
 
 void Budget::Change(const std::string& connection, int64_t bytes) {
   reserved_ += bytes;
-  if ((of_connection_[connection] += bytes) == 0) of_connection_.erase(connection);
+  const int64_t own = of_connection_[connection] += bytes;
+  if (own == 0) of_connection_.erase(connection);
   on_change_(bytes);
 }
 

@@ -27,7 +27,10 @@ Scheduler::Scheduler(Device& device, const DataRoots& roots, Options options)
       roots_(roots),
       options_(std::move(options)),
       watchdog_(std::chrono::duration<double>(options_.max_kernel_seconds)) {
-  bulk_.turns = options_.bulk_lanes;
+  Executor::Observer observer = options_.executor;
+  observer.watch = [this] { return WatchDevice(); };
+  for (int i = 0; i <= options_.bulk_lanes; ++i)
+    (i == 0 ? small_ : bulk_).idle.push_back(std::make_unique<Executor>(device_, roots_, observer));
   for (int i = 0; i < options_.small_lanes; ++i) lanes_.emplace_back([this] { RunLane(small_); });
   for (int i = 0; i < options_.bulk_lanes; ++i) lanes_.emplace_back([this] { RunLane(bulk_); });
 }
@@ -111,20 +114,20 @@ void Scheduler::Complete(const std::vector<Taken>& batch) {
 }
 
 void Scheduler::RunLane(Queue& queue) {
-  Executor::Observer observer = options_.executor;
-  observer.watch = [this] { return WatchDevice(); };
-  Executor executor(device_, roots_, observer);
   std::unique_lock lock(mutex_);
   while (true) {
     queue.wake.wait(lock, [&] { return !stopped_.ok() || (!alone_ && queue.Ready()); });
     if (!stopped_.ok()) return;
     const std::vector<Taken> batch = TakeBatch(queue);
-    --queue.turns, ++running_;
+    std::unique_ptr<Executor> executor = std::move(queue.idle.back());
+    queue.idle.pop_back();
+    ++running_;
     if (queue.Ready()) queue.wake.notify_one();
     lock.unlock();
-    NoteFailure(RunBatch(executor, batch));
+    NoteFailure(RunBatch(*executor, batch));
     lock.lock();
-    ++queue.turns, --running_;
+    queue.idle.push_back(std::move(executor));
+    --running_;
     if (queue.Ready()) queue.wake.notify_one();
     batch_ended_.notify_all();
     lock.unlock();

@@ -66,10 +66,10 @@ class Scheduler {
   struct Queue {
     std::list<Waiting> waiting;
     std::condition_variable wake;
-    // How many more of its batches may start.
-    int turns = 1;
+    // A batch needs one. The last to be given back is taken first, so few ever hold memory.
+    std::vector<std::unique_ptr<Executor>> idle;
 
-    bool Ready() const { return turns > 0 && !waiting.empty(); }
+    bool Ready() const { return !idle.empty() && !waiting.empty(); }
   };
 
   struct Taken {

@@ -12,7 +12,8 @@ namespace quantd {
 std::string FormatBytes(double bytes) {
   if (bytes < 1000) return absl::StrFormat("%.0f B", bytes);
   const char* unit = "kMGTP";
-  for (bytes /= 1000; bytes >= 999.5 && unit[1] != '\0'; bytes /= 1000) ++unit;
+  bytes /= 1000;
+  for (; bytes >= 999.5 && unit[1] != '\0'; ++unit) bytes /= 1000;
   return absl::StrFormat("%.3g %cB", bytes, *unit);
 }
 

@@ -69,7 +69,11 @@ struct Dequantize : BodyDefaults {
     if (!kGeneral) at.chunk = index = Min(index, grid.chunks - 1);
     const uint8_t* codes =
         task.rowwise.data.At(at.row, ChunkOffset<F>(at.chunk) + part * kCodeBytes);
-    if constexpr (F::kFbgemm) {
+    if constexpr (F::kFbgemm && !kGeneral && kCodeBytes == 4) {
+      const uint32_t skew = reinterpret_cast<uintptr_t>(codes) % 4;
+      unit.codes = {LoadAligned<4>(codes - skew).x, LoadAligned<4>(codes + (-skew & 3)).x,
+                    8 * skew};
+    } else if constexpr (F::kFbgemm) {
       // These are unaligned. Each byte keeps a register, so that no load waits for another.
       const auto byte = [&](int i) { return i < kCodeBytes ? LoadAligned<1>(codes + i).x : 0; };
       unit.codes = {byte(0), byte(1), byte(2), byte(3)};
@@ -80,13 +84,17 @@ struct Dequantize : BodyDefaults {
     return unit;
   }
 
+  template <bool kGeneral>
   static __device__ __forceinline__ Vector Restore(Unit unit, const ScaleContext& context) {
     float scale = FloatFrom(unit.scale);
     if constexpr (sizeof(Stored) == 1) scale = F::Scale::Value(unit.scale, context);
     if (kHasGlobalScale<F> && !context.software && !context.global_divides)
       scale = DecodeFour<E4M3>(unit.scale).x * context.global;
-    if (F::kFbgemm)
+    if (F::kFbgemm && !kGeneral && kCodeBytes == 4) {
+      unit.codes.x = __funnelshift_r(unit.codes.x, unit.codes.y, unit.codes.z);
+    } else if (F::kFbgemm) {
       unit.codes.x += (unit.codes.y << 8) + (unit.codes.z << 16) + (unit.codes.w << 24);
+    }
     const auto four = [&](uint32_t codes) {
       const float4 x =
           context.software ? DecodeFourInSoftware<Element>(codes) : DecodeFour<Element>(codes);
@@ -121,7 +129,7 @@ struct Dequantize : BodyDefaults {
 #pragma unroll
     for (const Unit& unit : units) {
       if (unit.count > 0)
-        Store<16, kGeneral>(unit.to, Restore(unit, context), unit.count * SizeOf(kType));
+        Store<16, kGeneral>(unit.to, Restore<kGeneral>(unit, context), unit.count * SizeOf(kType));
     }
   }
 };

@@ -1,8 +1,8 @@
-// Turns the body of a kernel into its two entry points.
+// Turns the body of a kernel into its entry points.
 //
 // A body has kThreads, a host function Plan that lays a task over blocks, and a device function
 // Run<kGeneral>(task, grid, block). Without kGeneral the task is plain. A body may set
-// what BodyDefaults has, and name another body as Batched.
+// what BodyDefaults has, and name other bodies as Batched and Large.
 #pragma once
 
 #include "kernels/cuda/launch.h"
@@ -85,9 +85,11 @@ template <class Body>
 KernelEntry EntryOf() {
   if constexpr (requires { typename Body::Batched; }) {
     using Batched = typename Body::Batched;
-    return {FormOf<Body>(RunOne<Body>), FormOf<Batched>(RunMany<Batched>)};
+    using Large = typename Body::Large;
+    return {FormOf<Body>(RunOne<Body>), FormOf<Large>(RunOne<Large>),
+            FormOf<Batched>(RunMany<Batched>)};
   } else {
-    return {FormOf<Body>(RunOne<Body>), FormOf<Body>(RunMany<Body>)};
+    return {FormOf<Body>(RunOne<Body>), FormOf<Body>(RunOne<Body>), FormOf<Body>(RunMany<Body>)};
   }
 }
 

@@ -71,9 +71,11 @@ struct KernelForm {
   int shared_bytes = 0;
 };
 
-// A kernel has two entry points. `one` takes a plain task by value, and `many` takes any Batch.
+inline constexpr int64_t kLargeElements = int64_t{1} << 26;
+
+// `one` and `large` take a plain task by value, and `many` takes any Batch.
 struct KernelEntry {
-  KernelForm one, many;
+  KernelForm one, large, many;
 };
 
 KernelEntry QuantizeEntry(const Kernel& kernel);

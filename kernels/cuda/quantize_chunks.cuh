@@ -13,6 +13,8 @@ struct QuantizeChunks : BodyDefaults {
   static constexpr int kMinBlocks = (SizeOf(kType) * kHeld > 2 ? 1536 : 2048) / kThreads;
   // A batch's blocks wait for their task first, and need more loads in flight to make up for it.
   using Batched = QuantizeChunks<F, kType, kType == DType::kF32 ? 1 : 2>;
+  // So does nvfp4, whose threads compute for longer. On smaller tensors it is slower.
+  using Large = std::conditional_t<kHasGlobalScale<F>, Batched, QuantizeChunks>;
   static constexpr uint32_t kLanes = F::kRegionColumns / kChunk;
   // With swizzled scales a warp takes a tile's width from each of kRows rows, whose scales are
   // adjacent. The grid covers the padding too, and `across` holds the tiles of a row.

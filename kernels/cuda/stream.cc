@@ -135,6 +135,10 @@ bool IsPlain(const Kernel& kernel, const Task& task) {
   if (HasRareOption(kernel, task) || task.columns % step != 0) return false;
   if (kernel.orientation != Orientation::kRowwise && task.rows % kChunk != 0) return false;
   const Cast cast{kernel, Window::Whole(task.rows, task.columns), {.swizzled = task.swizzled}};
+  // These codes are read as the whole words that they lie in.
+  if (kernel.op == Op::kDequantize && kernel.format->inline_scales &&
+      cast.ExtentOf(kData).bytes() % 4 != 0)
+    return false;
   const PerPart<Plane> planes = {task.values, task.rowwise.data, task.rowwise.scale,
                                  task.transposed.data, task.transposed.scale};
   return std::ranges::all_of(kParts, [&](Part part) {
@@ -177,7 +181,10 @@ absl::Status Prepare(const Launch& launch, bool software, TablePages& tables, cu
     tasks.push_back({task, {}, IsPlain(launch.kernel, task)});
   }
   const bool alone = tasks.size() == 1 && tasks[0].plain;
-  const KernelForm form = alone ? EntryOf(launch.kernel).one : EntryOf(launch.kernel).many;
+  const KernelEntry entry = EntryOf(launch.kernel);
+  KernelForm form = entry.many;
+  if (alone)
+    form = tasks[0].task.rows * tasks[0].task.columns < kLargeElements ? entry.one : entry.large;
   if (form.shared_bytes > 32 * 1024) {
     QD_RETURN_IF_ERROR(
         ToStatus(cudaFuncSetAttribute(form.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -256,6 +263,7 @@ class CudaStream final : public Stream {
   absl::Status Copy(Plane to, Plane from, Extent extent) override {
     if (extent.bytes() == 0) return absl::OkStatus();
     QD_RETURN_IF_ERROR(Select());
+    copied_ += extent.bytes();
     if (extent.rows == 1 || (to.pitch == extent.row_bytes && from.pitch == extent.row_bytes)) {
       return ToStatus(
           cudaMemcpyAsync(to.bytes, from.bytes, extent.bytes(), cudaMemcpyDefault, stream_.get()),
@@ -283,6 +291,8 @@ class CudaStream final : public Stream {
   absl::StatusOr<std::vector<double>> Finish() override {
     std::vector<double> seconds(std::exchange(running_, 0));
     tables_.Reuse();
+    if (std::exchange(copied_, 0) >= kSleepFromBytes && getenv("QD_BLOCK"))
+      QD_RETURN_IF_ERROR(Sleep());
     QD_RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(stream_.get()), "running kernels"));
     for (size_t i = 0; i < seconds.size(); ++i) {
       QD_ASSIGN_OR_RETURN(seconds[i], stopwatches_[i].Seconds());
@@ -303,6 +313,21 @@ class CudaStream final : public Stream {
  private:
   absl::Status Select() const { return ToStatus(cudaSetDevice(ordinal_), "selecting the GPU"); }
 
+  // Waits without a core, where copies take long enough to be worth the time that waking takes.
+  absl::Status Sleep() {
+    if (done_ == nullptr) {
+      cudaEvent_t created = nullptr;
+      QD_RETURN_IF_ERROR(ToStatus(
+          cudaEventCreateWithFlags(&created, cudaEventBlockingSync | cudaEventDisableTiming),
+          "creating an event"));
+      done_.reset(created);
+    }
+    QD_RETURN_IF_ERROR(ToStatus(cudaEventRecord(done_.get(), stream_.get()), "recording an event"));
+    return ToStatus(cudaEventSynchronize(done_.get()), "running kernels");
+  }
+
+  static constexpr int64_t kSleepFromBytes = 1 << 20;
+
   Device& device_;
   const int ordinal_;
   const std::atomic<bool>& software_;
@@ -310,6 +335,8 @@ class CudaStream final : public Stream {
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
   std::vector<Stopwatch> stopwatches_;
   size_t running_ = 0;
+  int64_t copied_ = 0;
+  Event done_;
 };
 
 }  // namespace
