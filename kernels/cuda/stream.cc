@@ -263,7 +263,6 @@ class CudaStream final : public Stream {
   absl::Status Copy(Plane to, Plane from, Extent extent) override {
     if (extent.bytes() == 0) return absl::OkStatus();
     QD_RETURN_IF_ERROR(Select());
-    copied_ += extent.bytes();
     if (extent.rows == 1 || (to.pitch == extent.row_bytes && from.pitch == extent.row_bytes)) {
       return ToStatus(
           cudaMemcpyAsync(to.bytes, from.bytes, extent.bytes(), cudaMemcpyDefault, stream_.get()),
@@ -291,8 +290,6 @@ class CudaStream final : public Stream {
   absl::StatusOr<std::vector<double>> Finish() override {
     std::vector<double> seconds(std::exchange(running_, 0));
     tables_.Reuse();
-    if (std::exchange(copied_, 0) >= kSleepFromBytes && getenv("QD_BLOCK"))
-      QD_RETURN_IF_ERROR(Sleep());
     QD_RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(stream_.get()), "running kernels"));
     for (size_t i = 0; i < seconds.size(); ++i) {
       QD_ASSIGN_OR_RETURN(seconds[i], stopwatches_[i].Seconds());
@@ -313,21 +310,6 @@ class CudaStream final : public Stream {
  private:
   absl::Status Select() const { return ToStatus(cudaSetDevice(ordinal_), "selecting the GPU"); }
 
-  // Waits without a core, where copies take long enough to be worth the time that waking takes.
-  absl::Status Sleep() {
-    if (done_ == nullptr) {
-      cudaEvent_t created = nullptr;
-      QD_RETURN_IF_ERROR(ToStatus(
-          cudaEventCreateWithFlags(&created, cudaEventBlockingSync | cudaEventDisableTiming),
-          "creating an event"));
-      done_.reset(created);
-    }
-    QD_RETURN_IF_ERROR(ToStatus(cudaEventRecord(done_.get(), stream_.get()), "recording an event"));
-    return ToStatus(cudaEventSynchronize(done_.get()), "running kernels");
-  }
-
-  static constexpr int64_t kSleepFromBytes = 1 << 20;
-
   Device& device_;
   const int ordinal_;
   const std::atomic<bool>& software_;
@@ -335,8 +317,6 @@ class CudaStream final : public Stream {
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
   std::vector<Stopwatch> stopwatches_;
   size_t running_ = 0;
-  int64_t copied_ = 0;
-  Event done_;
 };
 
 }  // namespace
@@ -344,7 +324,7 @@ class CudaStream final : public Stream {
 absl::StatusOr<std::unique_ptr<Stream>> NewStream(Device& device, int ordinal,
                                                   const std::atomic<bool>& software) {
   QD_RETURN_IF_ERROR(ToStatus(cudaSetDevice(ordinal), "selecting the GPU"));
-  // Many threads wait at once, and their cores have copies to do.
+  // Many threads wait at once, and their cores have copies to do. Sleeping measured no faster.
   QD_RETURN_IF_ERROR(ToStatus(cudaSetDeviceFlags(cudaDeviceScheduleYield), "choosing how to wait"));
   cudaStream_t stream = nullptr;
   QD_RETURN_IF_ERROR(
