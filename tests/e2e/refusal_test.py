@@ -36,6 +36,7 @@ def refuse(source, *flags, code=2):
         (lambda data: data + b"x", "1 bytes follow the last tensor"),
         (lambda data: data.replace(b'"dtype":', b'"dtype";'), "not valid JSON"),
         (lambda data: data.replace(b"BF16", b"BF17"), "unknown dtype"),
+        (lambda data: data[:8] + b" " + data[8:].replace(b"} ", b"}", 1), "not a safetensors file"),
         (lambda data: b"PK\3\4" + data, "not a safetensors file"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],

@@ -75,7 +75,8 @@ class Folder {
 bool Safetensors(std::string_view input) {
   static const Folder folder;
   const absl::StatusOr<Header> header = ParseHeader(input, kDataBytes);
-  if (!header.ok()) return false;
+  // A file's header may not start with a space, as JSON may.
+  if (!header.ok() || !input.starts_with('{')) return false;
   Header again = *header;
   const absl::StatusOr<Header> reread = ParseHeader(LayOut(again).substr(8), kDataBytes);
   CHECK_OK(reread.status());

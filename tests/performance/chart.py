@@ -30,7 +30,7 @@ def main():
         xlabel="GB/s",
         title=f"{rows[0]['model']}, {shape[0]}x{shape[1]}: quantd and the fastest peer",
     )
-    axes.margins(x=0.25, y=0.01)
+    axes.margins(x=0.35, y=0.01)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(sys.argv[2])
