@@ -136,9 +136,14 @@ absl::StatusOr<Fleet> Fleet::Open(const std::vector<std::string>& addresses, int
   if (addresses.empty()) return Invalid("no daemon's address was given");
   Fleet fleet;
   for (const std::string& address : addresses) {
-    QD_ASSIGN_OR_RETURN(fleet.connections_.emplace_back(),
-                        Connection::Open(address, channels, credentials));
+    auto connection = Connection::Open(address, channels, credentials);
+    if (absl::IsUnavailable(connection.status())) {
+      fleet.unreached_.push_back(connection.status());
+      continue;
+    }
+    QD_ASSIGN_OR_RETURN(fleet.connections_.emplace_back(), std::move(connection));
   }
+  if (fleet.connections_.empty()) return fleet.unreached_.front();
   return fleet;
 }
 

@@ -73,10 +73,13 @@ class Connection {
 // Daemons that share work. Thread-safe.
 class Fleet {
  public:
+  // Does without the daemons that cannot be reached, if any other can.
   static absl::StatusOr<Fleet> Open(const std::vector<std::string>& addresses, int channels,
                                     const Credentials& credentials);
 
   const std::vector<std::unique_ptr<Connection>>& connections() const { return connections_; }
+
+  const std::vector<absl::Status>& unreached() const { return unreached_; }
 
   // Runs `body` with a call to the least busy daemon. While it is kResourceExhausted, backs off and
   // runs it again, for up to `patience`; after kDataLoss, a few times. If it is kUnavailable, turns
@@ -90,6 +93,7 @@ class Fleet {
 
  private:
   std::vector<std::unique_ptr<Connection>> connections_;
+  std::vector<absl::Status> unreached_;
 };
 
 }  // namespace quantd

@@ -3,11 +3,13 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
+#include <unistd.h>
 
 #include <thread>
 #include <utility>
 
 #include <algorithm>
+#include <cmath>
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "base/address.h"
@@ -31,6 +33,8 @@ absl::Status CheckSocketIsFree(std::string_view path) {
   sockaddr_un address{.sun_family = AF_UNIX};
   if (path.empty() || path.size() >= sizeof(address.sun_path))
     return Invalid("a socket's path must have 1 to ", sizeof(address.sun_path) - 1, " bytes");
+  const std::filesystem::path folder = std::filesystem::absolute(path).parent_path();
+  if (access(folder.c_str(), W_OK | X_OK) != 0) return ErrnoStatus(errno, folder);
   path.copy(address.sun_path, path.size());
   const File probe(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), path);
   if (connect(probe.descriptor(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) !=
@@ -72,6 +76,8 @@ absl::Status DaemonOptions::Check() const {
     QD_RETURN_IF_ERROR(About("--listen " + address, CheckAddress(address, access)));
   if (access.any() && std::ranges::all_of(listen, IsUnixAddress))
     return Invalid("TLS and tokens guard TCP addresses, and --listen has none; see --socket-mode");
+  if (std::isnan(limits.max_kernel_seconds + limits.max_response_seconds + logging.slow_seconds))
+    return Invalid("a count of seconds must be a number");
   if (metrics_listen != "off" && !HasPort(metrics_listen))
     return Invalid("--metrics-listen takes HOST:PORT or off");
   if (!health_listen.empty() && !HasPort(health_listen))

@@ -121,7 +121,7 @@ void AddFlags(CLI::App& app, Flags& flags) {
   AddAccessFlags(app, flags.daemon.access);
   AddLimitFlags(app, flags.daemon.limits);
   app.footer(
-      "Example:\n  quantd --listen unix:/run/quantd.sock --listen 127.0.0.1:7470 --data-root "
+      "Example:\n  quantd --listen unix:/tmp/quantd.sock --listen 127.0.0.1:7470 --data-root "
       "/models");
 }
 

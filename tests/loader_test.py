@@ -107,6 +107,8 @@ def architectures():
         *(("moe", name) for name in ("fp8-row", "fp8-tensor", "mxfp4", "fp8-block --dialect=fp8")),
         *((kind, name) for kind in ("mla", "vision", "llama4") for name in FORMATS),
         ("gpt_oss", "mxfp4 --dialect=mxfp4"),
+        *((kind, "fp8-row --skip=re:.*layers.0") for kind in ("moe", "vision", "llama4")),
+        ("vision", "fp8-block --dialect=fp8 --skip=re:.*layers.0"),
     ],
 )
 def test_other_architectures_hold_our_weights(tmp_path, kind, flags):

@@ -98,7 +98,7 @@ absl::Status FindRegressions(const Results& baseline, Results& results) {
     };
     for (const Row& row : run.rows) {
       const auto found = references.find(run.Field("model") + row.key);
-      if (row.seconds == 0 || found == references.end()) continue;
+      if (row.seconds == 0 || found == references.end() || run.Busy()) continue;
       compared = true;
       const auto own = std::ranges::find_if(found->second, is_own);
       const auto [speed, spread] =
@@ -106,12 +106,13 @@ absl::Status FindRegressions(const Results& baseline, Results& results) {
       // One stray sample does not make a regression, so most of them must be slower.
       const std::vector<double> samples = row.Numbers("samples");
       const double faster = samples.empty() ? speed : speed * row.seconds / Quantile(samples, 0.25);
-      if (!run.Busy() && IsSlow(faster, std::max(kLeastNoise, spread)))
+      if (IsSlow(faster, std::max(kLeastNoise, spread)))
         results.regressions.push_back({run.Name(), row.kernel, row.Shape(), speed});
     }
   }
   if (compared || results.devices.empty()) return absl::OkStatus();
-  return Invalid("the baseline has no row of the same kernel, shape and model of device");
+  return Invalid(
+      "the baseline has no row of the same kernel, shape and model as a device that was not busy");
 }
 
 }  // namespace quantd::bench

@@ -28,7 +28,7 @@ struct Architecture::Traits {
   // With spaces around each.
   std::string_view model_types;
   Stacking stacking = Stacking::kUnknown;
-  bool loads_only_stacks = false;
+  bool loads_only_stacks = false, loads_split = false;
   // c_attn, c_fc and c_proj are [in, out]. Other models use those names for true linear layers.
   bool conv1d = false;
 };
@@ -43,7 +43,7 @@ const Architecture::Traits* Architecture::Find(std::string_view model_type) {
        " qwen3_5_moe qwen3_5_moe_text qwen3_moe qwen3_next ",
        Stacking::kOutputsFirst},
       {" gemma4 gemma4_text ", Stacking::kOutputsFirst, true},
-      {" llama4 llama4_text ", Stacking::kInputsFirst, true},
+      {" llama4 llama4_text ", Stacking::kInputsFirst, true, true},
       {" qwen3_vl_moe qwen3_vl_moe_text ", Stacking::kEither, true},
       {" gpt_oss ", Stacking::kInterleaved},
       {.model_types = " decision_transformer gpt2 imagegpt openai-gpt ", .conv1d = true},
@@ -65,6 +65,8 @@ Architecture::Architecture(const Model& model)
 Stacking Architecture::stacking() const { return known() ? traits_->stacking : Stacking::kUnknown; }
 
 bool Architecture::loads_only_stacks() const { return known() && traits_->loads_only_stacks; }
+
+bool Architecture::loads_split() const { return known() && traits_->loads_split; }
 
 std::string_view Architecture::Experts(std::string_view module) {
   const size_t place = absl::StrCat(".", module, ".").find(".experts.");

@@ -34,6 +34,8 @@ class Architecture {
   Stacking stacking() const;
   // Whether transformers takes its unquantized experts only as stacks.
   bool loads_only_stacks() const;
+  // Whether, from compressed-tensors, it takes those of every layer apart, quantized or not.
+  bool loads_split() const;
 
   // Why a module with this weight is left alone. Empty if it is a linear layer to quantize.
   std::string_view ReasonToKeep(std::string_view module, const Shape& shape) const;

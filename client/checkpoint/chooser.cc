@@ -77,11 +77,12 @@ std::string ReasonToKeep(const TensorEntry& tensor, const Storage& storage,
 
 class Chooser {
  public:
-  Chooser(const Model& model, const Architecture& architecture, const Storage& storage,
+  Chooser(const Model& model, const Architecture& architecture, const Target& target,
           SkipList& skip, const std::set<std::string>& too_lossy)
       : model_(model),
         architecture_(architecture),
-        storage_(storage),
+        storage_(target.storage),
+        split_kept_(architecture.loads_split() && target.dialect == &kCompressedTensors),
         skip_(skip),
         too_lossy_(too_lossy) {}
 
@@ -99,7 +100,7 @@ class Chooser {
       if (step.reason.empty() && kept_sets.contains(SetOf(step)))
         step.reason = "fused with a layer that is kept";
       if (!step.reason.empty()) {
-        steps.push_back(std::move(step));
+        std::ranges::move(Kept(step), std::back_inserter(steps));
         continue;
       }
       for (const Step& part : parts[i]) steps.push_back(QuantizeStep(part, storage_));
@@ -112,6 +113,14 @@ class Chooser {
   static std::string SetOf(const Step& step) {
     return IsExpertStack(step.outputs[kValues]) ? std::string(Architecture::Experts(step.name))
                                                 : step.fused_set;
+  }
+
+  std::vector<Step> Kept(const Step& step) const {
+    if (!split_kept_ || step.cast || !IsExpertStack(step.outputs[kValues])) return {step};
+    std::vector<Step> parts =
+        SplitExperts(model_, architecture_, step.inputs[kValues]).value_or(std::vector{step});
+    for (Step& part : parts) part.reason = step.reason;
+    return parts;
   }
 
   void Judge(Step& step) {
@@ -144,6 +153,7 @@ class Chooser {
   const Model& model_;
   const Architecture& architecture_;
   const Storage& storage_;
+  const bool split_kept_;
   SkipList& skip_;
   const std::set<std::string>& too_lossy_;
   Faults faults_;
@@ -152,10 +162,10 @@ class Chooser {
 }  // namespace
 
 absl::Status ChooseWeights(const Model& model, const Architecture& architecture,
-                           const Storage& storage, const std::vector<std::string>& skip,
+                           const Target& target, const std::vector<std::string>& skip,
                            const std::set<std::string>& too_lossy, Plan& plan) {
   QD_ASSIGN_OR_RETURN(SkipList skip_list, SkipList::Parse(skip));
-  Chooser chooser(model, architecture, storage, skip_list, too_lossy);
+  Chooser chooser(model, architecture, target, skip_list, too_lossy);
   QD_ASSIGN_OR_RETURN(plan.steps, chooser.Choose(std::move(plan.steps)));
   skip_list.WarnOfUnused(plan.warnings);
   return absl::OkStatus();

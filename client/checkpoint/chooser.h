@@ -7,8 +7,7 @@
 
 #include "absl/status/status.h"
 #include "client/checkpoint/architecture.h"
-#include "client/checkpoint/dialect.h"
-#include "client/checkpoint/plan.h"
+#include "client/checkpoint/planner.h"
 
 namespace quantd {
 
@@ -17,7 +16,7 @@ inline constexpr std::string_view kOwnDialectOnly = "gpt-oss experts, which need
 // Takes a plan that writes the model unquantized. Each step becomes one or more quantizes, or gets
 // its reason. `skip` and `too_lossy` are those of PlanQuantize.
 absl::Status ChooseWeights(const Model& model, const Architecture& architecture,
-                           const Storage& storage, const std::vector<std::string>& skip,
+                           const Target& target, const std::vector<std::string>& skip,
                            const std::set<std::string>& too_lossy, Plan& plan);
 
 }  // namespace quantd

@@ -12,6 +12,7 @@
 #include "base/status_macros.h"
 #include "client/checkpoint/dialect.h"
 #include "client/checkpoint/output_file.h"
+#include "re2/re2.h"
 
 namespace quantd {
 namespace {
@@ -22,14 +23,23 @@ bool Within(const fs::path& inner, const fs::path& outer) {
   return std::ranges::mismatch(outer, inner).in1 == outer.end();
 }
 
+// Whether a job could have written a file of this name.
+bool IsOwnFile(std::string_view name) {
+  return name == kIndexName || name == kConfigName || name == kModelOptConfigName ||
+         RE2::FullMatch(name, R"(model(-\d+-of-\d+)?\.safetensors)");
+}
+
+fs::path RealPath(const fs::path& path) {
+  const fs::path real = fs::weakly_canonical(fs::absolute(path));
+  return real.has_filename() ? real : real.parent_path();
+}
+
 // The whole folder goes, so it may hold only the kinds of file that the new one will.
 absl::Status CheckReplaceable(const fs::path& shown, const fs::path& target, const Model& source) {
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(target)) {
     const fs::path name = entry.path().lexically_relative(target);
-    const bool weights = name.extension() == ".safetensors" && name.native().starts_with("model") &&
-                         !name.has_parent_path();
-    if (entry.is_directory() || weights || name == kIndexName || name == kConfigName ||
-        name == kModelOptConfigName || std::ranges::binary_search(source.side_files, name))
+    if (entry.is_directory() || IsOwnFile(name.native()) ||
+        std::ranges::binary_search(source.side_files, name))
       continue;
     return Invalid(shown.native(), " holds ", name.native(),
                    ", which --overwrite would delete; move that, or remove the folder yourself");
@@ -107,13 +117,13 @@ absl::StatusOr<std::unique_ptr<Destination>> Destination::Prepare(const fs::path
                                                                   const Options& options) try {
   std::unique_ptr<Destination> self(new Destination());
   self->options_ = options;
-  fs::path& target = self->target_ = fs::weakly_canonical(fs::absolute(path));
-  if (!target.has_filename()) target = target.parent_path();
+  const fs::path& target = self->target_ = RealPath(path);
   const absl::Status checked = CheckTarget(path, target, source, plan.is_folder, options.overwrite);
   if (self->PublishedByAPart()) return self;
   QD_RETURN_IF_ERROR(checked);
   // Parts that disagree would otherwise each remove the other's work, and none would finish.
-  if (options.part && !options.overwrite && Workspace::HasOtherJob(target, options.job)) {
+  self->discarded_ = Workspace::HasOtherJob(target, options.job);
+  if (options.part && !options.overwrite && self->discarded_) {
     return Invalid(path.native(),
                    " has unfinished parts of a job with another source or other "
                    "options; give --overwrite to discard them");
@@ -129,18 +139,28 @@ absl::StatusOr<std::unique_ptr<Destination>> Destination::Prepare(const fs::path
   return ErrnoStatus(error.code().value(), path);
 }
 
+absl::Status Destination::Check(const fs::path& path, const Model& source, const Plan& plan,
+                                bool overwrite) try {
+  return CheckTarget(path, RealPath(path), source, plan.is_folder, overwrite);
+} catch (const fs::filesystem_error& error) {
+  return ErrnoStatus(error.code().value(), path);
+}
+
 fs::path Destination::MarkPath() const { return Workspace::Prefix(target_).native() + ".done"; }
 
-// Ties this job to one writing of a folder's config, so that it is void once that is replaced.
+// Ties this job to one writing of a folder's weights, so that it is void once they change.
 std::string Destination::Mark(const fs::path& folder) const {
-  struct stat status{};
-  stat((folder / kConfigName).c_str(), &status);
-  return Dump(
-      Config{{"version", 1}, {"job", options_.job}, {"config_modified_ns", ModifiedNs(status)}});
+  Json files = Json::object();
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; entry != end; entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    if (IsOwnFile(name)) files[name] = Stamp(entry->path());
+  }
+  return Dump(Json{{"version", 1}, {"job", options_.job}, {"files", files}});
 }
 
 bool Destination::PublishedByAPart() const {
-  return options_.part && ReadFile(MarkPath(), 4096).value_or("") == Mark(target_);
+  return options_.part && ReadFile(MarkPath(), kMaxHeaderBytes).value_or("") == Mark(target_);
 }
 
 absl::Status Destination::Complete(const Plan& plan, const Model& source) const {
@@ -182,7 +202,7 @@ absl::Status Destination::MoveIntoPlace(bool is_folder) const {
 }
 
 absl::StatusOr<bool> Destination::Publish(const Plan& plan, const Model& source) {
-  File turn = workspace_.LockOutput();
+  File turn = workspace_.TakeTurn("output");
   const bool first = !PublishedByAPart();
   if (first) {
     if (plan.is_folder) QD_RETURN_IF_ERROR(Complete(plan, source));
@@ -210,6 +230,7 @@ absl::Status CheckReportPath(const fs::path& report, const Model& source,
     return Invalid("--report ", report.native(), " would replace a file of the source");
   if (Within(path, fs::weakly_canonical(fs::absolute(destination / "x")).parent_path()))
     return Invalid("--report ", report.native(), " must be outside the output");
+  if (fs::is_directory(path)) return ErrnoStatus(EISDIR, report);
   return fs::is_directory(path.parent_path()) ? absl::OkStatus() : ErrnoStatus(ENOENT, report);
 }
 

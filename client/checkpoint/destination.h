@@ -36,6 +36,12 @@ class Destination {
                                                               const Model& source, const Plan& plan,
                                                               const Options& options);
 
+  // Those checks of the path alone, for a dry run.
+  static absl::Status Check(const std::filesystem::path& path, const Model& source,
+                            const Plan& plan, bool overwrite);
+
+  // Whether another job's finished files were thrown away.
+  bool discarded() const { return discarded_; }
   // Whether a part of this same job has published the output. There may be no workspace then.
   bool PublishedByAPart() const;
   const Workspace& workspace() const { return workspace_; }
@@ -59,6 +65,7 @@ class Destination {
   std::filesystem::path target_;
   Options options_;
   Workspace workspace_;
+  bool discarded_ = false;
 };
 
 // Refuses a path for a report that would harm the source or the output.

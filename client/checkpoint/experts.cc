@@ -84,11 +84,11 @@ absl::StatusOr<std::vector<Step>> Split(const Model& model, const Architecture& 
   return steps;
 }
 
-// Makes one stack of `steps`, the dequantizes of a layer's experts in the stack's order.
+// Makes one stack of `steps`, which write a layer's experts in the stack's order.
 void Stack(const std::vector<Step*>& steps, const std::string& name, int64_t per_expert,
            bool inputs_first) {
   const TensorEntry part = steps[0]->outputs[kValues];
-  const int64_t size = SizeOf(steps[0]->cast->kernel.dtype);
+  const int64_t size = SizeOf(WideType(part.dtype).value_or(DType::kF32));
   const int64_t rows = part.shape[0], outputs = rows * per_expert;
   Shape shape = {std::ssize(steps) / per_expert, outputs, part.shape[1]};
   if (inputs_first) std::swap(shape[1], shape[2]);
@@ -101,16 +101,19 @@ void Stack(const std::vector<Step*>& steps, const std::string& name, int64_t per
   }
 }
 
-// The steps of a stack in its order, or none if they are not all there, alike and quantized.
+// The steps of a stack in its order, or none if they are not all there and alike.
 std::vector<Step*> PartsOf(const std::map<std::string, Step*>& layer, const std::string& prefix,
                            const std::vector<const char*>& names) {
   std::vector<Step*> steps;
   for (size_t i = 0; i < layer.size() / 3 * names.size(); ++i) {
     const auto found = layer.find(
         absl::StrCat(prefix, ".", i / names.size(), ".", names[i % names.size()], ".weight"));
-    if (found == layer.end() || !found->second->cast) return {};
+    if (found == layer.end()) return {};
     const TensorEntry& part = steps.emplace_back(found->second)->outputs[kValues];
-    if (part.bytes == 0 || part.shape != steps[0]->outputs[kValues].shape) return {};
+    const TensorEntry& first = steps[0]->outputs[kValues];
+    if (part.bytes == 0 || !WideType(part.dtype) || part.dtype != first.dtype ||
+        part.shape != first.shape)
+      return {};
   }
   return steps;
 }
@@ -134,7 +137,11 @@ void RestackExperts(const Architecture& architecture, Plan& plan) {
                               " cannot be stacked again, and transformers will not load it");
       continue;
     }
-    const bool inputs_first = architecture.stacking() != Stacking::kOutputsFirst;
+    // Where either layout may come, transformers tells them by shape, and leaves a square as it is.
+    const Shape& sizes = down[0]->outputs[kValues].shape;
+    const bool square = sizes[0] == sizes[1] || sizes[0] == 2 * sizes[1];
+    const bool inputs_first = architecture.stacking() == Stacking::kInputsFirst ||
+                              (architecture.stacking() == Stacking::kEither && !square);
     Stack(gate_up, prefix + ".gate_up_proj", 2, inputs_first);
     Stack(down, prefix + ".down_proj", 1, inputs_first);
   }

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/status_macros.h"
+#include "client/transposed.h"
 
 namespace quantd {
 namespace {
@@ -77,8 +78,8 @@ Pipeline::Pipeline(const Plan& plan, const Client& client, Client::Progress prog
 }
 
 absl::Status Pipeline::Copy(const Step& step, const OutputFile& output) const {
+  if (step.transposed_rows != 0) return CopyTransposing(step, output);
   const SourceTensor& tensor = step.inputs[kValues];
-  const std::optional<DType> dtype = WideType(tensor->dtype);
   const InFile to = output.Find(step.outputs[kValues]);
   const int64_t pieces = CeilDiv(tensor->bytes, kCopyBytes);
   // Writers of one file take turns, so more threads than these only wait.
@@ -87,13 +88,43 @@ absl::Status Pipeline::Copy(const Step& step, const OutputFile& output) const {
     const int64_t bytes = std::min(kCopyBytes, tensor->bytes - offset);
     thread_local std::vector<uint8_t> buffer(kCopyBytes);
     QD_RETURN_IF_ERROR(tensor.shard->file.Read(tensor->offset + offset, bytes, buffer.data()));
-    // A buffer such as a mask may hold infinities, but nothing in a sound model holds a NaN.
-    if (plan_.weights && dtype &&
-        AmaxBits(*dtype, buffer.data(), bytes / SizeOf(*dtype)) > kInfinityBits)
-      return Invalid("tensor ", step.name, " holds a NaN");
-    QD_RETURN_IF_ERROR(to.file->Write(to.offset + offset, bytes, buffer.data()));
+    QD_RETURN_IF_ERROR(CheckCopied(step, buffer.data(), bytes));
+    QD_RETURN_IF_ERROR(
+        to.file->Write(to.offset + step.values_offset + offset, bytes, buffer.data()));
     return progress_(bytes);
   });
+}
+
+// An expert's matrix, out of a stack or into one.
+absl::Status Pipeline::CopyTransposing(const Step& step, const OutputFile& output) const {
+  const SourceTensor& tensor = step.inputs[kValues];
+  const InFile from{&tensor.shard->file, tensor->offset};
+  InFile to = output.Find(step.outputs[kValues]);
+  to.offset += step.values_offset;
+  Cast cast{{.dtype = WideType(tensor->dtype).value_or(DType::kF32)}};
+  for (const Window& window :
+       SliceWindow(Window::Whole(tensor->shape[0], tensor->shape[1]), {1, 0}, 4 * kCopyBytes)) {
+    cast.window = window;
+    const Extent extent = cast.ExtentOf(kValues);
+    const int64_t offset = window.row * extent.row_bytes;
+    std::vector<uint8_t> rows(extent.bytes());
+    QD_RETURN_IF_ERROR(tensor.part
+                           ? ReadTransposed(ValuesPlace(step, from), cast, rows.data())
+                           : from.file->Read(from.offset + offset, extent.bytes(), rows.data()));
+    QD_RETURN_IF_ERROR(CheckCopied(step, rows.data(), extent.bytes()));
+    QD_RETURN_IF_ERROR(tensor.part ? to.file->Write(to.offset + offset, extent.bytes(), rows.data())
+                                   : WriteTransposed(ValuesPlace(step, to), cast, rows.data()));
+    QD_RETURN_IF_ERROR(progress_(extent.bytes()));
+  }
+  return absl::OkStatus();
+}
+
+// A buffer such as a mask may hold infinities, but nothing in a sound model holds a NaN.
+absl::Status Pipeline::CheckCopied(const Step& step, const uint8_t* values, int64_t bytes) const {
+  const std::optional<DType> dtype = WideType(step.inputs[kValues]->dtype);
+  if (plan_.weights && dtype && AmaxBits(*dtype, values, bytes / SizeOf(*dtype)) > kInfinityBits)
+    return Invalid("tensor ", step.name, " holds a NaN");
+  return absl::OkStatus();
 }
 
 // A job with its inputs placed.

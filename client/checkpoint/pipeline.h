@@ -38,6 +38,8 @@ class Pipeline {
 
   absl::StatusOr<std::vector<StepResult>> Run(std::span<const Step> steps, const Sink& sink) const;
   absl::Status Copy(const Step& step, const OutputFile& output) const;
+  absl::Status CopyTransposing(const Step& step, const OutputFile& output) const;
+  absl::Status CheckCopied(const Step& step, const uint8_t* values, int64_t bytes) const;
   absl::Status CastAll(std::span<const Step> steps, const Sink& sink,
                        std::span<StepResult> results) const;
   absl::StatusOr<std::map<const Step*, float>> FindAmaxes(std::span<const Step> steps) const;

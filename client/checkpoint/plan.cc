@@ -19,14 +19,23 @@ constexpr int64_t kMinFileBytes = 256'000'000, kMaxFileBytes = 5'000'000'000;
 constexpr int kArithmeticVersion = 1;
 
 // Hugging Face's cache names a file by its SHA-256, so each host's own download is the same source.
+// Some stores give every file one time, so others go by samples of their bytes too.
 std::string Identity(const Shard& shard) {
   const std::filesystem::path& path = shard.file.path();
-  const std::string name = path.filename();
-  const bool hashed = name.size() == 64 && path.parent_path().filename() == "blobs";
-  return hashed ? name : absl::StrCat(name, "@", shard.modified_ns);
+  std::string text = path.filename();
+  if (text.size() == 64 && path.parent_path().filename() == "blobs") return text;
+  constexpr int64_t kSamples = 256, kSampleBytes = 256;
+  const int64_t size = shard.header.tensors.back().offset + shard.header.tensors.back().bytes;
+  std::string sample(std::min(size, kSampleBytes), '\0');
+  for (int64_t i = 1; i <= kSamples; ++i) {
+    shard.file.Read((size - std::ssize(sample)) * i / kSamples, std::ssize(sample), sample.data())
+        .IgnoreError();
+    text += sample;
+  }
+  return absl::StrCat(Digest(text), "@", shard.modified_ns);
 }
 
-std::string Describe(const Step& step) {
+std::string Describe(const Step& step, const std::map<const Shard*, std::string>& identities) {
   std::string text =
       absl::StrCat(step.fused_set, " ", step.values_pitch, " ", step.transposed_rows);
   for (const std::optional<Cast>& cast : {step.cast, step.source}) {
@@ -38,7 +47,7 @@ std::string Describe(const Step& step) {
   }
   for (const SourceTensor& input : step.inputs) {
     if (input)
-      absl::StrAppend(&text, " <", Identity(*input.shard), "+", input->offset, input->dtype);
+      absl::StrAppend(&text, " <", identities.at(input.shard), "+", input->offset, input->dtype);
   }
   for (const TensorEntry& output : step.Written())
     absl::StrAppend(&text, " >", output.name, " ", output.dtype, ShapeText(output.shape));
@@ -121,10 +130,12 @@ std::vector<std::span<const Step>> Plan::Files() const {
 }
 
 std::string Plan::Fingerprint() const {
+  std::map<const Shard*, std::string> identities;
+  for (const Shard* shard : Shards()) identities[shard] = Identity(*shard);
   std::string text = absl::StrCat(kArithmeticVersion, DumpConfig(config), Dump(Json(metadata)));
   for (const std::span<const Step> file : Files()) {
     absl::StrAppend(&text, "\nfile");
-    for (const Step& step : file) absl::StrAppend(&text, "\n", Describe(step));
+    for (const Step& step : file) absl::StrAppend(&text, "\n", Describe(step, identities));
   }
   return Digest(text);
 }

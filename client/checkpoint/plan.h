@@ -27,7 +27,7 @@ struct Step {
   PerPart<TensorEntry> outputs;
   // How the file holds the wide values, whether they are read or written. See Place.
   int64_t values_pitch = 0, transposed_rows = 0;
-  // A dequantize may write only a part of outputs[kValues], from this offset. The step with the
+  // A step may write only a part of outputs[kValues], from this offset. The step with the
   // first part comes first, and the others follow it.
   int64_t values_offset = 0;
   TensorEntry global_scale;

@@ -63,10 +63,12 @@ void WarnOfLoaders(Plan& plan, const Target& target, const Architecture& archite
   }
   const bool experts =
       std::ranges::any_of(layers, [](const auto& layer) { return layer.second.contains(true); });
-  if (experts && target.dialect == &kDeepSeekFp8 && architecture.loads_only_stacks()) {
-    plan.warnings.emplace_back(
-        "transformers does not load this model's experts from the fp8 dialect, and starts "
-        "them from random numbers; use compressed-tensors");
+  if (experts && architecture.loads_only_stacks() &&
+      !(architecture.loads_split() && target.dialect == &kCompressedTensors)) {
+    plan.warnings.push_back(absl::StrCat(
+        "transformers does not load this model's quantized experts, and starts them from RANDOM "
+        "numbers; for transformers, ",
+        architecture.loads_split() ? "use compressed-tensors" : "give --skip 're:.*experts'"));
   }
   const auto ragged = std::ranges::find_if(plan.steps, [](const Step& step) {
     return step.Quantizes() && step.cast->window.rows > Fp8Block::kRegionRows &&
@@ -114,7 +116,7 @@ absl::StatusOr<Plan> PlanQuantize(const Model& model, const Target& target,
   if (target.storage.stacks && architecture.stacking() != Stacking::kInterleaved)
     return Invalid(
         "the mxfp4 dialect is for model_type gpt_oss; for others use compressed-tensors");
-  QD_RETURN_IF_ERROR(ChooseWeights(model, architecture, target.storage, skip, too_lossy, plan));
+  QD_RETURN_IF_ERROR(ChooseWeights(model, architecture, target, skip, too_lossy, plan));
   if (std::ranges::none_of(plan.steps, &Step::Quantizes)) {
     const auto largest = std::ranges::max_element(plan.steps, {}, [](const Step& step) {
       return std::pair(step.reason != "embedding" && step.reason != "output head",

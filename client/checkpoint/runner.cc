@@ -91,6 +91,9 @@ absl::Status Runner::CheckSourceUnchanged() const {
 absl::Status Runner::WriteFile(size_t file, const Pipeline& pipeline, const Client& client) {
   const Workspace& workspace = destination_.workspace();
   const std::string name = OutputName(file, files_.size());
+  // The same part may be running twice.
+  const File turn = workspace.TakeTurn(name);
+  if (Collect(file)) return absl::OkStatus();
   for (int tries = 0; tries < kMaxTries; ++tries) {
     const int64_t losses = client.fleet().losses();
     const std::filesystem::path path = workspace.StartFile(name);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "client/checkpoint/architecture.h"
 #include "client/checkpoint/experts.h"
@@ -19,6 +20,23 @@ bool InStack(std::string_view module) {
 // Empty if the name has one part.
 std::string_view WithoutFirstPart(std::string_view module) {
   return module.substr(std::min(module.find('.'), module.size() - 1) + 1);
+}
+
+// Loaders add, remove and reorder the parts before a stack of layers, to suit the class that was
+// asked for. So a module is best known from the stack's name on, unless a quantized one ends so
+// too.
+std::string_view ShortestOwnEnding(std::string_view module,
+                                   const std::set<std::string_view>& others) {
+  const auto starts_with_number = [](std::string_view name) {
+    return !name.empty() && absl::ascii_isdigit(name[0]);
+  };
+  std::string_view ending = module;
+  do {
+    const std::string_view shorter = WithoutFirstPart(ending);
+    if (shorter.empty() || starts_with_number(shorter) || others.contains(shorter)) break;
+    ending = shorter;
+  } while (InStack(ending) && !starts_with_number(WithoutFirstPart(ending)));
+  return ending;
 }
 
 }  // namespace
@@ -39,8 +57,10 @@ Selection SelectionOf(const std::vector<Step>& steps) {
     selection.whole_groups &=
         step.cast->window.columns % std::max(step.cast->kernel.format->region_columns, 1) == 0;
     all_in_stacks &= InStack(module);
-    for (std::string_view ending = module; !ending.empty(); ending = WithoutFirstPart(ending))
-      quantized_endings.insert(ending);
+    for (const std::string_view name : {module, Architecture::Experts(module)}) {
+      for (std::string_view ending = name; !ending.empty(); ending = WithoutFirstPart(ending))
+        quantized_endings.insert(ending);
+    }
   }
 
   // Heads have many names, but none has a layer's number in it.
@@ -50,10 +70,7 @@ Selection SelectionOf(const std::vector<Step>& steps) {
     if (const std::string_view tower = Architecture::Tower(module); !tower.empty()) {
       patterns.insert(absl::StrCat(R"((.*\.)?)", tower, R"((\.|$))"));
     } else if (!all_in_stacks || InStack(module)) {
-      // A loader adds or removes the base model's prefix to suit the class that was asked for.
-      const std::string_view shorter = WithoutFirstPart(module);
-      const std::string_view ending =
-          shorter.empty() || quantized_endings.contains(shorter) ? module : shorter;
+      const std::string_view ending = ShortestOwnEnding(module, quantized_endings);
       if (!quantized_endings.contains(ending))
         patterns.insert(absl::StrCat(R"((.*\.)?)", RE2::QuoteMeta(ending),
                                      module.ends_with(".experts") ? R"((\.|$))" : "$"));

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include <array>
 #include "base/status_macros.h"
 #include "client/checkpoint/architecture.h"
 #include "client/checkpoint/experts.h"
@@ -68,6 +69,51 @@ std::map<std::string, Step> SplitStacks(const Model& model) {
   return parts;
 }
 
+absl::StatusOr<bool> SameBytes(const SourceTensor& one, const SourceTensor& other) {
+  constexpr int64_t kPiece = 1 << 20;
+  std::array<std::string, 2> pieces;
+  for (int64_t done = 0; done < one->bytes && pieces[0] == pieces[1]; done += kPiece) {
+    for (size_t side = 0; const SourceTensor& tensor : {one, other}) {
+      std::string& piece = pieces[side++];
+      piece.resize(std::min(kPiece, one->bytes - done));
+      QD_RETURN_IF_ERROR(
+          tensor.shard->file.Read(tensor->offset + done, std::ssize(piece), piece.data()));
+    }
+  }
+  return pieces[0] == pieces[1];
+}
+
+// Every original must be there, and one that is not quantized must be as it was.
+absl::Status CheckTheRest(const std::vector<Step>& steps, const Model& originals,
+                          const std::map<std::string, Step>& experts,
+                          std::vector<std::string>& faults) {
+  std::map<std::string_view, const Step*> found;
+  for (const Step& step : steps) found[step.name] = &step;
+  // The layers whose stacks are all there as separate experts.
+  std::map<std::string_view, bool> split;
+  for (const auto& [name, part] : experts)
+    split.try_emplace(Architecture::Experts(name), true).first->second &= found.contains(name);
+  for (const auto& [name, original] : originals.tensors) {
+    const auto step = found.find(name);
+    if (step == found.end()) {
+      // Tools that go through a loader drop the tensors that it makes for itself.
+      const bool remade =
+          name.ends_with(".inv_freq") ||
+          (name.ends_with("lm_head.weight") && originals.Setting("tie_word_embeddings") == true);
+      if (!remade && !(IsExpertStack(*original.entry) && split[Architecture::Experts(name)]))
+        faults.push_back(name + " is missing");
+    } else if (!step->second->cast) {
+      const SourceTensor& kept = step->second->inputs[kValues];
+      bool same = kept->shape == original->shape;
+      if (same && kept->dtype == original->dtype) {
+        QD_ASSIGN_OR_RETURN(same, SameBytes(kept, original));
+      }
+      if (!same) faults.push_back(name + " is not quantized, and differs from its original");
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<Verdict> Verify(const Model& model, const Model* originals) {
@@ -81,6 +127,8 @@ absl::StatusOr<Verdict> Verify(const Model& model, const Model* originals) {
   for (const std::string& name : model.misfiled)
     verdict.faults.push_back("the index does not give the file that holds " + name);
   CheckFusedSets(steps, verdict.faults);
+  if (originals != nullptr)
+    QD_RETURN_IF_ERROR(CheckTheRest(steps, *originals, experts, verdict.faults));
   for (Step& step : steps) {
     CheckSelection(step, declared, architecture, verdict.faults);
     if (!step.cast) continue;

@@ -46,14 +46,13 @@ std::vector<fs::path> OtherJobs(const fs::path& target, std::string_view job) {
   return folders;
 }
 
-// Tells whether a file has been changed or replaced.
+}  // namespace
+
 std::string Stamp(const fs::path& path) {
   struct stat status{};
   return stat(path.c_str(), &status) == 0 ? absl::StrCat(status.st_size, "@", ModifiedNs(status))
                                           : "";
 }
-
-}  // namespace
 
 fs::path Workspace::Prefix(const fs::path& target) {
   return target.parent_path() / (".quantd-" + Digest(target.filename().native()).substr(0, 12));
@@ -77,7 +76,7 @@ absl::StatusOr<Workspace> Workspace::Open(const fs::path& target, std::string_vi
   }
   Workspace workspace;
   workspace.folder_ = FolderOf(target, job);
-  for (const char* name : {"output", "receipts", "started"})
+  for (const char* name : {"output", "receipts", "started", "turns"})
     fs::create_directories(workspace.folder_ / name);
   if (!Lock(workspace.folder_ / "lock", (shared ? LOCK_SH : LOCK_EX) | LOCK_NB, workspace.lock_))
     return busy;
@@ -111,8 +110,9 @@ absl::Status Workspace::Commit(const File& file, const std::string& name) const 
   for (const fs::path& part : fs::path(name).parent_path())
     fs::create_directory(folder /= part, ignored);
   const fs::path path = output() / name;
-  return std::rename(file.path().c_str(), path.c_str()) == 0 ? absl::OkStatus()
-                                                             : ErrnoStatus(errno, path);
+  if (std::rename(file.path().c_str(), path.c_str()) == 0) return absl::OkStatus();
+  if (errno != ENOENT) return ErrnoStatus(errno, path);
+  return absl::AbortedError(absl::StrCat("another process removed the unfinished ", name));
 }
 
 absl::Status Workspace::Commit(const File& file, const std::string& name, std::string_view plan,
@@ -146,9 +146,9 @@ std::optional<std::vector<StepResult>> Workspace::Finished(const std::string& na
   return std::nullopt;
 }
 
-File Workspace::LockOutput() const {
+File Workspace::TakeTurn(const std::string& name) const {
   File file;
-  Lock(folder_ / "output.lock", LOCK_EX, file);
+  Lock(folder_ / "turns" / name, LOCK_EX, file);
   return file;
 }
 

@@ -21,6 +21,9 @@ struct StepResult {
   bool nonfinite = false;
 };
 
+// A file's size and time, which tell whether it has been changed or replaced.
+std::string Stamp(const std::filesystem::path& path);
+
 // Thread-safe.
 class Workspace {
  public:
@@ -52,8 +55,8 @@ class Workspace {
   std::optional<std::vector<StepResult>> Finished(const std::string& name,
                                                   std::string_view plan) const;
 
-  // Waits until no other part is completing the output, and holds that turn while the file is open.
-  File LockOutput() const;
+  // Waits until no other process is at work on `name`, and holds that turn while the file is open.
+  File TakeTurn(const std::string& name) const;
   void Remove();
 
  private:

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <iostream>
 
+#include <cmath>
 #include "absl/strings/escaping.h"
 #include "absl/time/clock.h"
 #include "base/status_macros.h"
@@ -23,6 +24,7 @@ absl::Status PrepareFolders(const BenchFlags& flags) {
   std::error_code error;
   if (flags.export_csv || flags.trace) fs::create_directories(flags.output_dir, error);
   if (error) return ErrnoStatus(error.value(), flags.output_dir);
+  if (fs::is_directory(flags.html)) return ErrnoStatus(EISDIR, flags.html);
   if (flags.html.empty() || fs::is_directory(fs::absolute(flags.html).parent_path()))
     return absl::OkStatus();
   return ErrnoStatus(ENOENT, flags.html);
@@ -95,7 +97,15 @@ absl::Status Conclude(const Measured& measured) {
   if (!results.regressions.empty())
     return absl::FailedPreconditionError(
         absl::StrCat("rows that are slower than in the baseline: ", results.regressions.size()));
-  return measured.first_failure;
+  QD_RETURN_IF_ERROR(measured.first_failure);
+  // Rows that were read from files.
+  for (const bench::DeviceRun& run : results.devices) {
+    const auto failed = std::ranges::find(run.rows, 0.0, &bench::Row::seconds);
+    if (failed != run.rows.end())
+      return absl::InternalError(absl::StrCat(failed->kernel, " ", failed->Shape(), " failed on ",
+                                              absl::CHexEscape(run.Name())));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -105,6 +115,7 @@ absl::Status RunBench(const CommonFlags& common, const BenchFlags& flags) {
     std::cout << bench::Catalog();
     return absl::OkStatus();
   }
+  if (std::isnan(flags.row_seconds)) return Invalid("--row-seconds must be a number");
   QD_RETURN_IF_ERROR(PrepareFolders(flags));
   std::optional<bench::Results> baseline;
   if (!flags.baseline.empty()) {

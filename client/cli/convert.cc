@@ -5,6 +5,7 @@
 #include <iostream>
 #include <set>
 
+#include <cmath>
 #include "base/hash.h"
 #include "base/status_macros.h"
 #include "client/checkpoint/cast_file.h"
@@ -84,6 +85,8 @@ absl::Status CarryOut(const CommonFlags& common, const ConvertFlags& flags, cons
       Digest(absl::StrCat(summary.plan.Fingerprint(), " ", flags.min_sqnr.value_or(0)))};
   QD_ASSIGN_OR_RETURN(const auto destination,
                       Destination::Prepare(flags.destination, model, summary.plan, options));
+  if (destination->discarded())
+    Warn("discarded the finished files of a job with another source or other options");
   absl::Status status = destination->PublishedByAPart()
                             ? absl::AlreadyExistsError("")
                             : Write(common, flags, model, planner, *destination, summary);
@@ -117,16 +120,26 @@ absl::Status Convert(const CommonFlags& common, const ConvertFlags& flags, const
   };
   QD_ASSIGN_OR_RETURN(summary.plan, sized(model, {}));
   for (const std::string& warning : summary.plan.warnings) Warn(warning);
-  if (!flags.dry_run) QD_RETURN_IF_ERROR(CarryOut(common, flags, model, sized, summary));
+  if (!flags.dry_run) {
+    QD_RETURN_IF_ERROR(CarryOut(common, flags, model, sized, summary));
+  } else if (const absl::Status status =
+                 Destination::Check(flags.destination, model, summary.plan, flags.overwrite);
+             !status.ok()) {
+    Warn(absl::StrCat("a real run would be refused: ", status.message()));
+  }
   for (const std::string& name : summary.Nonfinite())
     Warn(absl::StrCat("tensor ", name, " holds a NaN or an infinity, and has NaN scales there"));
   std::cout << (common.json ? summary.AsJson() : summary.AsText());
-  return flags.report.empty() ? absl::OkStatus() : ReplaceFile(flags.report, summary.AsJson());
+  // The part that published the output has written the whole report.
+  const bool reported = summary.outcome && summary.outcome->complete && !summary.outcome->published;
+  return flags.report.empty() || reported ? absl::OkStatus()
+                                          : ReplaceFile(flags.report, summary.AsJson());
 }
 
 }  // namespace
 
 absl::Status RunQuantize(const CommonFlags& common, const ConvertFlags& flags) {
+  if (std::isnan(flags.min_sqnr.value_or(0))) return Invalid("--min-sqnr must be a number");
   QD_ASSIGN_OR_RETURN(const Target target, Target::Parse(flags.format, flags.dialect));
   return Convert(common, flags, [&](const Model& model, const auto& too_lossy) {
     return PlanQuantize(model, target, flags.skip, too_lossy);

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <map>
 
+#include <iostream>
 #include "absl/strings/str_join.h"
 #include "base/status_macros.h"
 
@@ -67,6 +68,8 @@ absl::StatusOr<Daemons> Daemons::Open(const DaemonFlags& flags,
   QD_ASSIGN_OR_RETURN(Servers servers, Servers::Find(flags, data_roots));
   QD_ASSIGN_OR_RETURN(Client client, Client::Connect({.servers = servers.addresses,
                                                       .credentials = flags.credentials}));
+  for (const absl::Status& status : client.fleet().unreached())
+    std::cerr << "quantctl: warning: " << status.message() << '\n';
   return Daemons{std::move(servers.private_daemon), std::move(client)};
 }
 

@@ -68,7 +68,10 @@ absl::Status RunInfo(const CommonFlags& common) {
     texts.push_back(AsText(address, connection->info()));
   }
   std::cout << (common.json ? Dump(json) : absl::StrJoin(texts, "\n"));
-  return absl::OkStatus();
+  const size_t unreached = daemons.client.fleet().unreached().size();
+  return unreached == 0
+             ? absl::OkStatus()
+             : absl::UnavailableError(absl::StrCat("daemons that did not answer: ", unreached));
 }
 
 }  // namespace quantd

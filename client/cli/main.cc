@@ -250,6 +250,7 @@ class CommandLine {
         Add("roofline", "Estimates whether a format speeds a linear layer up on a GPU",
             "quantctl roofline --gpu B200 --recipe nvfp4 --inference --M 4096 --K 8192 --N 8192",
             [this] { return RunRoofline(common_, roofline_); });
+    command.remove_option(command.get_option("--devices"));
     command.get_option("--server")
         ->envname("")
         ->description(

@@ -129,6 +129,10 @@ absl::Status RunRoofline(const CommonFlags& common, const RooflineFlags& flags) 
   QD_ASSIGN_OR_RETURN(model.recipe,
                       roofline::FindRecipe(flags.recipe, flags.inference, flags.torchao));
   QD_RETURN_IF_ERROR(model.Check());
+  // Block scales in hardware came with FP4.
+  if (model.recipe.activation.encoding.scale_bytes == 1 && model.gpu.fp4 == 0)
+    std::cerr << "quantctl: warning: the " << model.gpu.name
+              << " has no MX units, so its FP8 rate is only a bound for this recipe\n";
   QD_ASSIGN_OR_RETURN(std::vector<Layer> layers, roofline::FindShapes(flags.shapes));
   if (flags.m > 0) layers = {{"", flags.m, flags.k, flags.n}};
 

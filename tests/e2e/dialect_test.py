@@ -138,6 +138,8 @@ def test_verify_passes_our_output_and_measures_the_same_error(quantize, tmp_path
         (lambda _, c: c["ignore"].append("re:.*o_proj"), "o_proj is quantized, and the config"),
         (lambda t, _: t.update({"l.0.fc.weight": weight(4, 32)}), "fc is not quantized, and"),
         (lambda t, _: t["l.0.o_proj.weight_global_scale"].reciprocal_(), "far from its original"),
+        (lambda t, _: t["lm_head.weight"][9, 255].add_(1), "differs from its original"),
+        (lambda t, _: t.pop("lm_head.weight"), "lm_head.weight is missing"),
     ],
 )
 def test_verify_finds_what_would_load_without_complaint(quantize, tmp_path, spoil, fault):

@@ -151,6 +151,28 @@ def test_dequantize_stacks_experts_again_for_loaders_that_need_it(
     ]
     tensors = stacks(*exact, inputs_first) | {"norm.weight": torch.ones(64)}
     source = write_model(tmp_path / "in", tensors, config={"model_type": model_type})
-    quantctl("quantize", source, tmp_path / "out", "--format=mxfp8")
+    errors = quantctl("quantize", source, tmp_path / "out", "--format=mxfp8").stderr
+    assert ("RANDOM" in errors) == (model_type == "gemma4")
     quantctl("dequantize", tmp_path / "out", tmp_path / "back", "--max-file-bytes=1000")
     torch.testing.assert_close(read_model(tmp_path / "back"), tensors, rtol=0, atol=0)
+
+
+def test_llama_4s_kept_experts_are_split_too_and_come_back(tmp_path):
+    tensors = stacks(*projections(2304, 2048), inputs_first=True)
+    config = {"model_type": "llama4"}
+    source = write_model(tmp_path / "in", tensors | {"o.weight": weight(32, 32)}, config=config)
+    quantctl("quantize", source, tmp_path / "out", "--format=mxfp8", "--skip=re:.*experts")
+    quantctl("verify", tmp_path / "out", "--against", source)
+    up = tensors[f"{EXPERTS}.gate_up_proj"][1, :, 2304:].T
+    assert torch.equal(read_model(tmp_path / "out")[f"{EXPERTS}.1.up_proj.weight"], up)
+    quantctl("dequantize", tmp_path / "out", tmp_path / "back")
+    restored = read_model(tmp_path / "back")
+    assert all(torch.equal(restored[name], tensor) for name, tensor in tensors.items())
+
+
+def test_a_draft_layers_kept_stack_does_not_hide_the_models_experts(tmp_path):
+    own = stacks(*projections())
+    draft = {name.replace("model.", "mtp."): tensor.clone() for name, tensor in own.items()}
+    source = write_model(tmp_path / "in", own | draft, config={"model_type": "qwen3_5_moe"})
+    quantctl("quantize", source, tmp_path / "out", "--format=fp8-row")
+    assert len(quantctl_json("verify", tmp_path / "out", "--against", source)["tensors"]) == 6

@@ -86,11 +86,13 @@ def test_a_missing_source_and_a_broken_config_are_named(source, tmp_path):
     assert "config.json: not valid JSON" in refuse(source)
 
 
-def test_an_unreachable_daemon_is_named(source):
+def test_an_unreachable_daemon_is_named_and_done_without(source, daemon):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unheard.getsockname()[1]}"
         assert f"cannot reach a daemon at {address}" in refuse(source, "--server", address, code=1)
+        job = ["quantize", source, source.parent / "out", "--format=nvfp4"]
+        assert address in quantctl(*job, "--server", address, "--server", daemon.tcp).stderr
 
 
 def test_nothing_is_replaced_unasked(source, tmp_path):
@@ -104,8 +106,14 @@ def test_nothing_is_replaced_unasked(source, tmp_path):
     assert "quantized already" in line
     for target in (source, tmp_path):
         assert "the source" in refusal("quantize", source, target, "--format=nvfp4", "--overwrite")
-    (out / "notes.txt").touch()
-    assert "holds notes.txt, which --overwrite would delete" in refuse(source, "--overwrite")
+    assert (
+        "would be refused"
+        in quantctl("quantize", source, out, "--format=nvfp4", "--dry-run").stderr
+    )
+    (out / "model_best.safetensors").touch()
+    assert "holds model_best.safetensors, which --overwrite would delete" in refuse(
+        source, "--overwrite"
+    )
     assert "of the source" in refuse(source, "--dry-run", "--report", source / "config.json")
     assert "outside the output" in refuse(source, "--overwrite", "--report", out / "config.json")
 

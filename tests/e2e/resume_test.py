@@ -99,6 +99,17 @@ def test_a_changed_source_starts_afresh(job, tmp_path):
     assert finish(job, tmp_path) == 0
 
 
+def test_another_model_with_the_same_times_starts_afresh(tmp_path):
+    def run(name, amax, *flags):
+        tensors = {f"l.{i}.weight": weight(64, 64, amax) for i in range(4)}
+        os.utime(write_model(tmp_path / name, tensors) / "model.safetensors", (1, 1))
+        job = ["quantize", tmp_path / name, tmp_path / "out", "--format=mxfp8"]
+        return quantctl_json(*job, "--max-file-bytes=1000", *flags)
+
+    assert run("a", 1, "--shard=0/2")["written_files"] == 2
+    assert run("b", 3)["written_files"] == 4
+
+
 def test_a_running_job_is_left_alone(job, tmp_path):
     process = start(job, tmp_path)
     process.send_signal(signal.SIGSTOP)
@@ -152,10 +163,15 @@ def test_the_last_part_publishes_and_a_repeated_part_does_nothing(job, tmp_path)
         again = quantctl_json(*part(job, tmp_path, 0, 3, *flags))
         assert (again["complete"], again["published"], again["written_files"]) == (True, False, 0)
     assert "exists" in refusal(*part(job, tmp_path, 0, 3, "--skip=l.9"))
+    (tmp_path / "out/model-00002-of-00030.safetensors").unlink()
+    assert "exists" in refusal(*part(job, tmp_path, 0, 3))
 
 
-def test_parts_that_run_at_once_publish_once(job, tmp_path, daemon):
-    commands = [[QUANTCTL, *part(job, tmp_path, i, 6, "--server", daemon.tcp)] for i in range(6)]
+@pytest.mark.parametrize("count", [6, 2], ids=["each_once", "each_three_times"])
+def test_parts_that_run_at_once_publish_once(job, tmp_path, daemon, count):
+    commands = [
+        [QUANTCTL, *part(job, tmp_path, i % count, count, "--server", daemon.tcp)] for i in range(6)
+    ]
     parts = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
     outputs = [process.communicate(timeout=120)[0] for process in parts]
     assert [process.returncode for process in parts] == [0] * 6

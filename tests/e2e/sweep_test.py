@@ -87,6 +87,9 @@ def test_merged_runs_keep_host_names_as_text(tmp_path):
     (table,) = tmp_path.glob("*.csv")
     hosts = {row["host"] for row in csv.DictReader(table.read_text().splitlines())}
     assert hosts == {"'" + names[0], *names[1:]}
+    del report["rows"][0]["seconds"]
+    (tmp_path / "2.json").write_text(json.dumps(report))
+    assert "failed on plain" in quantctl("bench", *flags, cwd=tmp_path, code=1).stderr
 
 
 def test_a_name_stands_for_all_of_its_addresses(tmp_path):
