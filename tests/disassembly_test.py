@@ -32,7 +32,9 @@ def test_blackwell_kernels_use_the_native_conversions(target):
         ("Dequantize", "MxFp6E2m3", [r"F2FP\.F16\.E2M3"]),
         ("Dequantize", "MxFp6E3m2", [r"F2FP\.F16\.E3M2"]),
     ]:
-        (symbol,) = [one for one in symbols if kernel in one and f"{len(name)}{name}" in one]
-        code = cuobjdump("--dump-sass", "--gpu-architecture", target, "--function", symbol)
-        for instruction in instructions:
-            assert re.search(instruction, code), f"{kernel}<{name}> has no {instruction}"
+        forms = [one for one in symbols if kernel in one and f"{len(name)}{name}" in one]
+        assert forms
+        for symbol in forms:
+            code = cuobjdump("--dump-sass", "--gpu-architecture", target, "--function", symbol)
+            for instruction in instructions:
+                assert re.search(instruction, code), f"{kernel}<{name}> has no {instruction}"
