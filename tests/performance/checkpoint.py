@@ -10,7 +10,6 @@ import argparse
 import json
 import os
 import shutil
-import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +18,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from tests.support.programs import QUANTCTL, Daemon, memory
+from tests.support.programs import QUANTCTL, Daemon, memory, peak_memory_of
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SCHEMES = {"nvfp4": "NVFP4A16", "fp8-block": "FP8_BLOCK"}
@@ -109,11 +108,7 @@ def quantd(source, out, form, shared):
 
     def job():
         command = [QUANTCTL, "quantize", source, out, "--format", form, "--server", daemon.tcp]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as client:
-            while client.poll() is None:
-                peaks.append(memory(client.pid, "VmHWM"))
-                time.sleep(0.005)
-            assert client.returncode == 0, client.stderr.read()
+        peaks.append(peak_memory_of(command))
 
     with Daemon(*["--data-root", source.parent] * shared) as daemon:
         seconds = best_of_two(out, job)

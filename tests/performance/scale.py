@@ -5,16 +5,16 @@ python3 -m tests.performance.scale [--folder /dev/shm]
 
 import argparse
 import json
-import os
+import shutil
+import statistics
 import struct
-import subprocess
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 
-from tests.support.programs import QUANTCTL, Daemon, memory
+from tests.support.programs import QUANTCTL, Daemon, memory, peak_memory_of
 
 
 def write_model(path, tensors, rows, columns):
@@ -39,16 +39,18 @@ def measure(parent, tensors, rows, columns):
     with tempfile.TemporaryDirectory(dir=parent) as folder, Daemon("--data-root", folder) as daemon:
         source = Path(folder, "in.safetensors")
         write_model(source, tensors, rows, columns)
-        command = [QUANTCTL, "quantize", source, f"{folder}/out", "--format=nvfp4:amax"]
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        start = time.perf_counter()
-        client = subprocess.Popen([*command, "--server", daemon.unix], **quiet)
-        _, status, usage = os.wait4(client.pid, 0)
-        seconds = time.perf_counter() - start
-        assert status == 0
+        out = Path(folder, "out")
+        command = [QUANTCTL, "quantize", source, out, "--format=nvfp4:amax"]
+        seconds, peaks = [], []
+        for _ in range(3):
+            start = time.perf_counter()
+            peaks.append(peak_memory_of([*command, "--server", daemon.unix]))
+            seconds.append(time.perf_counter() - start)
+            shutil.rmtree(out)
         print(
-            f"{tensors} tensors, {source.stat().st_size / 1e9:.2f} GB: {seconds:.2f} s; MiB: "
-            f"client {usage.ru_maxrss >> 10}, daemon {memory(daemon.process.pid, 'VmHWM') >> 20}",
+            f"{tensors} tensors, {source.stat().st_size / 1e9:.2f} GB: "
+            f"{statistics.median(seconds):.2f} s; MiB: client {max(peaks) >> 20}, "
+            f"daemon {memory(daemon.process.pid, 'VmHWM') >> 20}",
             flush=True,
         )
 

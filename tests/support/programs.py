@@ -48,6 +48,17 @@ def memory(pid, field):
     return int(found[1]) * 1024 if found else 0
 
 
+def peak_memory_of(command):
+    """Runs a command to its end. This polls, since ru_maxrss starts at the parent's size."""
+    peak = 0
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        while process.poll() is None:
+            peak = max(peak, memory(process.pid, "VmHWM"))
+            time.sleep(0.005)
+        assert process.returncode == 0, process.stderr.read()
+    return peak
+
+
 def wait_for(condition):
     deadline = time.monotonic() + 60
     while not (value := condition()):
