@@ -68,7 +68,7 @@ std::string DescribeError(const Plan& plan, const std::vector<CastError>& errors
   for (const CastError& error : errors) total += error;
   if (total.noise == 0) return "";
   const auto worst = std::ranges::min_element(errors, {}, &CastError::SqnrDb);
-  return absl::StrFormat("Error:  SQNR %.1f dB; the worst is %s, at %.1f dB\n", total.SqnrDb(),
+  return absl::StrFormat("Noise:  SQNR %.1f dB; the worst is %s, at %.1f dB\n", total.SqnrDb(),
                          plan.steps[worst - errors.begin()].name, worst->SqnrDb());
 }
 
