@@ -7,7 +7,6 @@ with a daemon that is already running, and with llm-compressor's imports left ou
 """
 
 import argparse
-import json
 import os
 import shutil
 import tempfile
@@ -16,72 +15,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
+from tests.performance.models import DEVICE, write_model, write_stacks
 from tests.support.programs import QUANTCTL, Daemon, memory, peak_memory_of
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SCHEMES = {"nvfp4": "NVFP4A16", "fp8-block": "FP8_BLOCK"}
 RECIPE = "nvfp4-mixed"
-LAYER = {
-    "self_attn.q_proj": (4096, 4096),
-    "self_attn.k_proj": (1024, 4096),
-    "self_attn.v_proj": (1024, 4096),
-    "self_attn.o_proj": (4096, 4096),
-    "mlp.gate_proj": (14336, 4096),
-    "mlp.up_proj": (14336, 4096),
-    "mlp.down_proj": (4096, 14336),
-    "input_layernorm": (4096,),
-    "post_attention_layernorm": (4096,),
-}
 PIECE = 4 << 20
 NO_ROOM = ["--max-retained-bytes", "1MiB"]
-
-
-def random_weight(shape):
-    return (torch.randn(shape, device=DEVICE) * 0.02).bfloat16().cpu()
-
-
-def write_index(folder, files, model_type):
-    index = {"metadata": {}, "weight_map": files}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
-
-
-def write_model(folder, layers):
-    shards = [{}, {}, {}, {}]
-    shards[0]["model.embed_tokens"] = shards[3]["lm_head"] = (128256 * layers // 32, 4096)
-    for layer in range(layers):
-        for name, shape in LAYER.items():
-            shards[layer * 4 // layers][f"model.layers.{layer}.{name}"] = shape
-
-    def write(index):
-        name = f"model-{index + 1:05}-of-00004.safetensors"
-        tensors = {
-            f"{module}.weight": random_weight(shape) for module, shape in shards[index].items()
-        }
-        save_file(tensors, folder / name, {"format": "pt"})
-        return dict.fromkeys(tensors, name)
-
-    folder.mkdir()
-    with ThreadPoolExecutor(4) as pool:
-        files = {key: name for one in pool.map(write, range(4)) for key, name in one.items()}
-    write_index(folder, files, "llama")
-
-
-def write_stacks(folder, layers):
-    """A quarter of Llama 4 Scout's experts in each layer, and about the dense model's bytes."""
-    shapes = {"gate_up_proj": (4, 5120, 16384), "down_proj": (4, 8192, 5120)}
-    folder.mkdir()
-    files = {}
-    for layer in range(max(layers // 2, 1)):
-        tensors = {
-            f"model.layers.{layer}.feed_forward.experts.{name}": random_weight(shape)
-            for name, shape in shapes.items()
-        }
-        save_file(tensors, folder / f"{layer}.safetensors", {"format": "pt"})
-        files |= dict.fromkeys(tensors, f"{layer}.safetensors")
-    write_index(folder, files, "llama4_text")
 
 
 def size_of(folder):
@@ -130,14 +71,14 @@ def free_gpu_bytes():
     return torch.cuda.mem_get_info()[0] if DEVICE == "cuda" else 0
 
 
-def quantd(source, out, form, *flags):
-    """The job's seconds, and a line on its memory."""
+def quantd(source, out, form, *flags, options=()):
+    """The job's seconds, and a line on its memory. The flags are the daemon's."""
     free, peaks = free_gpu_bytes(), [0]
 
     def job():
         flag = "--recipe" if form == RECIPE else "--format"
         command = [QUANTCTL, "quantize", source, out, flag, form, "--server", daemon.tcp]
-        peaks.append(peak_memory_of(command))
+        peaks.append(peak_memory_of([*command, *options]))
 
     with Daemon(*flags) as daemon:
         seconds = best_of_two(out, job)
