@@ -1,270 +1,65 @@
-// Casts rows to four bits so that a layer's output changes least, and measures that change.
-// docs/calibration.md has the method. Rows are independent, and each takes the same steps in the
-// same order, so a GPU's thread and a lane of a CPU's vector give the same bytes.
+// The arithmetic of casting rows to four bits so that a layer's output changes least.
+// docs/calibration.md has the method.
+//
+// The back ends give the same bytes because each row takes these steps in the same order. A product
+// over the directions is four sums of every fourth term, added in pairs. A block's error is summed
+// from its first column, and of candidates that tie, the earlier is kept.
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 
 #include "kernels/task.h"
 
-#ifdef __CUDACC__
-#define QD_UNROLL_RANK _Pragma("unroll")
-#define QD_SIDE_BY_SIDE
-#else
-#define QD_UNROLL_RANK _Pragma("GCC unroll 64")
-#define QD_SIDE_BY_SIDE _Pragma("omp simd")
-#endif
-
 namespace quantd {
 
-// Rows from `first` on, side by side. Lanes past the task's last row repeat that row.
-template <int kLanes>
-class RowGroup {
- public:
-  QD_SHARED RowGroup(const Task& task, DType dtype, int64_t first)
-      : task_(task), dtype_(dtype), first_(first) {}
-
-  // Returns whether a row holds a NaN or an infinity.
-  template <class F>
-  QD_SHARED bool Quantize() const {
-    const ScaleContext context = ContextOf<F>(task_);
-    // Each row's error so far, along each direction.
-    float state[kMaxRank][kLanes] = {};
-    bool nonfinite = false;
-    for (int64_t column = 0; column < task_.columns; column += F::kRegionColumns) {
-      Block<F> block;
-      for (int i = 0; i < F::kRegionColumns; ++i) {
-        Load(task_.values, dtype_, column + i, block.values[i]);
-        const ColumnFactors& factors = FactorsOf(column + i);
-        QD_SIDE_BY_SIDE
-        for (int lane = 0; lane < kLanes; ++lane)
-          block.targets[i][lane] = block.values[i][lane] - Dot(factors.target, state, lane);
-      }
-      ChooseScales(column, context, block);
-      for (int i = 0; i < F::kRegionColumns; ++i) {
-        const ColumnFactors& factors = FactorsOf(column + i);
-        QD_SIDE_BY_SIDE
-        for (int lane = 0; lane < kLanes; ++lane) {
-          const float x = block.values[i][lane];
-          const float element = Nearest<typename F::Element>(
-              (x - Dot(factors.feedback, state, lane)) * block.factor[lane]);
-          block.elements[i][lane] = element;
-          Add(factors.direction, block.finite[lane] != 0 ? element * block.value[lane] - x : 0,
-              state, lane);
-        }
-      }
-      for (int lane = 0; lane < count(); ++lane) {
-        Store(block, column, lane);
-        nonfinite |= block.finite[lane] == 0;
-      }
-    }
-    return nonfinite;
+template <class E>
+QD_SHARED float Nearest(float x) {
+  if constexpr (kIsInteger<E>) {
+    return (Min(Max(E::kLeast, x), E::kLargest) + E::kRounder) - E::kRounder;
+  } else {
+    return copysignf(RoundMagnitude<E>(fabsf(x)), x);
   }
+}
 
-  // As Op::kCompare, but the sums are those of the layer's outputs.
-  QD_SHARED TaskResult Compare() const {
-    float of_values[kMaxRank][kLanes] = {}, of_errors[kMaxRank][kLanes] = {};
-    double signal[kLanes] = {}, noise[kLanes] = {};
-    uint32_t worst[kLanes] = {};
-    for (int64_t column = 0; column < task_.columns; ++column) {
-      float values[kLanes], restored[kLanes];
-      Load(task_.values, dtype_, column, values);
-      Load(task_.rowwise.data, DType::kF32, column, restored);
-      const ColumnFactors& factors = FactorsOf(column);
-      QD_SIDE_BY_SIDE
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const float error = restored[lane] - values[lane];
-        Add(factors.direction, values[lane], of_values, lane);
-        Add(factors.direction, error, of_errors, lane);
-        signal[lane] += Square(values[lane]) * factors.diagonal;
-        noise[lane] += Square(error) * factors.diagonal;
-        worst[lane] = Max(worst[lane], MagnitudeBits(error));
-      }
-    }
-    TaskResult sums{};
-    for (int lane = 0; lane < count(); ++lane) {
-      sums.signal += signal[lane], sums.noise += noise[lane];
-      sums.worst = Max(sums.worst, worst[lane]);
-      QD_UNROLL
-      for (int k = 0; k < kMaxRank; ++k)
-        sums.signal += Square(of_values[k][lane]), sums.noise += Square(of_errors[k][lane]);
-    }
-    return sums;
-  }
+template <class F>
+inline constexpr int kCandidates = kHasGlobalScale<F>                ? 13
+                                   : kIsInteger<typename F::Element> ? 16
+                                                                     : 3;
 
- private:
-  // The columns that share a scale.
-  template <class F>
-  struct Block {
-    using Matrix = float[F::kRegionColumns][kLanes];
-    // The targets are what would cancel the error so far, if no rounding followed.
-    Matrix values, targets, elements;
-    typename F::Scale::Stored stored[kLanes];
-    // A value times `factor` is rounded to an element, which stands for itself times `value`.
-    float factor[kLanes], value[kLanes];
-    uint32_t finite[kLanes];
-  };
-
-  QD_SHARED int count() const {
-    return static_cast<int>(Min<int64_t>(kLanes, task_.rows - first_));
-  }
-
-  QD_SHARED const ColumnFactors& FactorsOf(int64_t column) const {
-    return reinterpret_cast<const ColumnFactors*>(task_.statistics.bytes)[column];
-  }
-
-  static QD_SHARED double Square(float x) { return double{x} * double{x}; }
-
-  template <class Word>
-  static QD_SHARED Word Read(const uint8_t* row, int64_t column) {
-    const uint8_t* bytes = row + column * sizeof(Word);
-#ifdef __CUDA_ARCH__
-    if (reinterpret_cast<uintptr_t>(bytes) % sizeof(Word) == 0)
-      return *reinterpret_cast<const Word*>(bytes);
-#endif
-    Word word;
-    memcpy(&word, bytes, sizeof(word));
-    return word;
-  }
-
-  static QD_SHARED float WidenF16(uint32_t bits) {
-    const uint32_t shifted = (bits & 0x7FFF) << 13;
-    const uint32_t magnitude =
-        (bits & 0x7C00) == 0x7C00 ? shifted | kInfinityBits : BitsOf(FloatFrom(shifted) * 0x1p112F);
-    return FloatFrom(magnitude | (bits >> 15 << 31));
-  }
-
-  QD_SHARED void Load(const Plane& plane, DType dtype, int64_t column, float* to) const {
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const uint8_t* row = plane.At(first_ + Min(lane, count() - 1), 0);
-      if (dtype == DType::kF32) {
-        to[lane] = Read<float>(row, column);
-      } else {
-        const uint32_t bits = Read<uint16_t>(row, column);
-        to[lane] = dtype == DType::kBf16 ? FloatFrom(bits << 16) : WidenF16(bits);
-      }
-    }
-  }
-
-  // In four sums, so that no multiply-add waits for the one before it.
-  static QD_SHARED float Dot(const float* factors, const float (&state)[kMaxRank][kLanes],
-                             int lane) {
-    float a = 0, b = 0, c = 0, d = 0;
-    QD_UNROLL_RANK
-    for (int k = 0; k < kMaxRank; k += 4) {
-      a = fmaf(factors[k], state[k][lane], a);
-      b = fmaf(factors[k + 1], state[k + 1][lane], b);
-      c = fmaf(factors[k + 2], state[k + 2][lane], c);
-      d = fmaf(factors[k + 3], state[k + 3][lane], d);
-    }
-    return (a + b) + (c + d);
-  }
-
-  static QD_SHARED void Add(const float* direction, float amount, float (&state)[kMaxRank][kLanes],
-                            int lane) {
-    QD_UNROLL_RANK
-    for (int k = 0; k < kMaxRank; ++k) state[k][lane] = fmaf(direction[k], amount, state[k][lane]);
-  }
-
-  template <class E>
-  static QD_SHARED float Nearest(float x) {
-    if constexpr (kIsInteger<E>) {
-      return (Min(Max(x, E::kLeast), E::kLargest) + E::kRounder) - E::kRounder;
+// `plain` is the scale that the format's rule gives, and the first candidate. Codes are tried at
+// 0, -1, 1, -2, 2 and so on from it: for nvfp4, from -5 to 7.
+template <class F, class Scale>
+QD_SHARED Scale Candidate(const Scale& plain, uint32_t amax, const ScaleContext& context, int n) {
+  if constexpr (kIsInteger<typename F::Element>) {
+    return Scale::For(amax, context, n);
+  } else {
+    const int code = plain.stored + (n > 10 ? n - 5 : n % 2 == 1 ? -(n + 1) / 2 : n / 2);
+    if constexpr (kHasGlobalScale<F>) {
+      return Scale::FromCode(Min(Max(code, 1), int{E4M3::kLargestCode}), context);
     } else {
-      return copysignf(RoundMagnitude<E>(fabsf(x)), x);
+      const int exponent = Min(Max(code, 0), 253);
+      return {static_cast<uint8_t>(exponent), true, PowerOfTwo(127 - exponent)};
     }
   }
+}
 
-  template <class F>
-  static constexpr int kCandidates = kHasGlobalScale<F>                ? 13
-                                     : kIsInteger<typename F::Element> ? 16
-                                                                       : 3;
+// Of what Nearest has given.
+template <class E>
+QD_SHARED uint32_t CodeOf(float element) {
+  return kIsInteger<E> ? BitsOf(element + Int4::kRounder) & 15 : Encode<E>(element);
+}
 
-  // `plain` is the scale that the format's rule gives, and the first candidate. Codes are tried at
-  // 0, -1, 1, -2, 2 and so on from it: for nvfp4, from -5 to 7.
-  template <class F, class Scale>
-  static QD_SHARED Scale Candidate(const Scale& plain, uint32_t amax, const ScaleContext& context,
-                                   int n) {
-    if constexpr (kIsInteger<typename F::Element>) {
-      return Scale::For(amax, context, n);
-    } else {
-      const int code = plain.stored + (n > 10 ? n - 5 : n % 2 == 1 ? -(n + 1) / 2 : n / 2);
-      if constexpr (kHasGlobalScale<F>) {
-        return Scale::FromCode(Min(Max(code, 1), int{E4M3::kLargestCode}), context);
-      } else {
-        const int exponent = Min(Max(code, 0), 253);
-        return {static_cast<uint8_t>(exponent), true, PowerOfTwo(127 - exponent)};
-      }
-    }
-  }
+// `scaled` is a target times a candidate's factor.
+template <class F>
+QD_SHARED void AddError(float scaled, float weight, float& error) {
+  const float difference = scaled - Nearest<typename F::Element>(scaled);
+  error = fmaf(difference * weight, difference, error);
+}
 
-  // Takes the candidate that leaves the targets the least weighted error. Ties keep the earlier.
-  template <class F>
-  QD_SHARED void ChooseScales(int64_t column, const ScaleContext& context, Block<F>& block) const {
-    using Scale = typename F::Scale;
-    uint32_t amax[kLanes] = {};
-    for (int i = 0; i < F::kRegionColumns; ++i) {
-      for (int lane = 0; lane < kLanes; ++lane)
-        amax[lane] = Max(amax[lane], MagnitudeBits(block.targets[i][lane]));
-    }
-    Scale plain[kLanes];
-    float least[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) {
-      plain[lane] = Scale::For(amax[lane], context);
-      block.finite[lane] = plain[lane].finite ? 1 : 0;
-      block.stored[lane] = plain[lane].stored, block.factor[lane] = plain[lane].factor;
-      least[lane] = FloatFrom(kInfinityBits);
-    }
-    for (int n = 0; n < kCandidates<F>; ++n) {
-      typename Scale::Stored stored[kLanes];
-      float factor[kLanes], error[kLanes] = {};
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const Scale scale = Candidate<F>(plain[lane], amax[lane], context, n);
-        stored[lane] = scale.stored, factor[lane] = scale.factor;
-      }
-      for (int i = 0; i < F::kRegionColumns; ++i) {
-        const float weight = FactorsOf(column + i).weight;
-        QD_SIDE_BY_SIDE
-        for (int lane = 0; lane < kLanes; ++lane) {
-          const float scaled = block.targets[i][lane] * factor[lane];
-          const float difference = scaled - Nearest<typename F::Element>(scaled);
-          error[lane] = fmaf(difference * weight, difference, error[lane]);
-        }
-      }
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const float ratio = plain[lane].factor / factor[lane];
-        const float comparable = error[lane] * (ratio * ratio);
-        if (block.finite[lane] == 0 || !(comparable < least[lane])) continue;
-        least[lane] = comparable;
-        block.stored[lane] = stored[lane], block.factor[lane] = factor[lane];
-      }
-    }
-    for (int lane = 0; lane < kLanes; ++lane)
-      block.value[lane] = Scale::Value(block.stored[lane], context);
-  }
-
-  template <class F>
-  QD_SHARED void Store(const Block<F>& block, int64_t column, int lane) const {
-    const auto code = [&](int i) -> uint32_t {
-      const float element = block.elements[i][lane];
-      if constexpr (kIsInteger<typename F::Element>) {
-        return BitsOf(element + Int4::kRounder) & 15;
-      } else {
-        return Encode<typename F::Element>(element);
-      }
-    };
-    uint8_t* codes = task_.rowwise.data.At(first_ + lane, column / 2);
-    for (int i = 0; i < F::kRegionColumns; i += 2)
-      codes[i / 2] = block.finite[lane] != 0 ? static_cast<uint8_t>(code(i) | code(i + 1) << 4) : 0;
-    constexpr int64_t kBytes = sizeof(block.stored[0]);
-    memcpy(task_.rowwise.scale.At(first_ + lane, column / F::kRegionColumns * kBytes),
-           &block.stored[lane], kBytes);
-  }
-
-  const Task& task_;
-  const DType dtype_;
-  const int64_t first_;
-};
+// A candidate's error, in units of the plain scale.
+QD_SHARED float Comparable(float error, float factor, float plain_factor) {
+  const float ratio = plain_factor / factor;
+  return error * (ratio * ratio);
+}
 
 }  // namespace quantd

@@ -1,7 +1,7 @@
-// The calibrated kernels, with a row in each lane of a vector.
+// Runs the calibrated kernels on the widest vectors that the CPU has.
 
+#include "kernels/cpu/row_group.h"
 #include "kernels/cpu/tiles.h"
-#include "kernels/feedback.h"
 
 namespace quantd::cpu {
 namespace {
@@ -35,7 +35,6 @@ TaskResult CalibratedTile(const Kernel& kernel, const Task& task, const Tile& ti
     return (__builtin_cpu_supports("avx512vl") ? RunWithAvx512 : RunWithAvx2)(kernel, task,
                                                                               tile.row);
   }
-  // As a GPU's threads do it.
   TaskResult result{};
   for (int64_t row = tile.row; row < tile.row_end; ++row)
     Merge(RunGroup<1>(kernel, task, row), result);

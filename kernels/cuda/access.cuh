@@ -79,6 +79,25 @@ __device__ __forceinline__ void StoreAligned(uint8_t* to, Vector vector) {
   }
 }
 
+// Begins a copy to shared memory that holds no register. Unless `inside`, it reads nothing and
+// writes zeros.
+template <int kBytes>
+__device__ __forceinline__ void CopyAsync(void* to, const void* from, bool inside) {
+  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(to));
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+                 "r"(inside ? 16 : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(from),
+                 "n"(kBytes), "r"(inside ? kBytes : 0)
+                 : "memory");
+  }
+}
+
+// This thread's.
+__device__ __forceinline__ void AwaitCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // The first `bytes` of `kBytes`, and zeros after them. Without kGeneral that is all of them, at an
 // aligned address.
 template <int kBytes, bool kGeneral>

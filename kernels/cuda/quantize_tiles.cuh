@@ -39,13 +39,9 @@ class SharedTile {
     const uint8_t* from = plane.At(first_row + top, offset);
 #pragma unroll
     for (int row = 0; row < kSide; row += kStep, from += kStep * plane.pitch) {
-      const auto to =
-          static_cast<uint32_t>(__cvta_generic_to_shared(vectors_ + Place(top + row, vector)));
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                   "r"(top + row < rows ? 16 : 0)
-                   : "memory");
+      CopyAsync<16>(vectors_ + Place(top + row, vector), from, top + row < rows);
     }
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    AwaitCopies();
   }
 
   __device__ __forceinline__ Values GetRow(int row, int chunk) const {
