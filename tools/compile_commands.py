@@ -7,7 +7,13 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 # GCC's own, which clang would refuse.
-GCC_ONLY = ("-fno-canonical-system-headers", "-fvect-cost-model", "-funswitch-loops", "-include")
+GCC_ONLY = (
+    "-fno-canonical-system-headers",
+    "-fvect-cost-model",
+    "-funswitch-loops",
+    "-fno-loop-",
+    "-include",
+)
 
 
 def output(*command: str) -> str:

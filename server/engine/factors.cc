@@ -22,6 +22,7 @@ struct Entry {
   InputStatistics statistics;
   int64_t block = 1;
   std::once_flag derived;
+  absl::Status status;
   std::vector<ColumnFactors> factors;
 };
 
@@ -68,12 +69,16 @@ absl::Status WriteFactors(const StatisticsBytes& bytes, uint8_t* to) {
   if (bytes.checksum && *bytes.checksum != Checksum({bytes.mean_squares, bytes.low_rank}))
     return absl::DataLossError("the request's statistics do not match their checksum");
   InputStatistics statistics{Numbers<float>(bytes.mean_squares), Numbers<uint16_t>(bytes.low_rank)};
-  QD_RETURN_IF_ERROR(statistics.Check(std::ssize(statistics.mean_squares)));
-  if (statistics.mean_squares.empty()) return absl::OkStatus();
+  const int64_t columns = std::ssize(statistics.mean_squares);
+  if (columns == 0) return statistics.Check(0);
 
   static auto* const recent = new RecentEntries;
   const std::shared_ptr<Entry> entry = recent->Find(std::move(statistics), bytes.block);
-  std::call_once(entry->derived, [&] { entry->factors = entry->statistics.Factors(entry->block); });
+  std::call_once(entry->derived, [&] {
+    entry->status = entry->statistics.Check(columns);
+    if (entry->status.ok()) entry->factors = entry->statistics.Factors(entry->block);
+  });
+  QD_RETURN_IF_ERROR(entry->status);
   std::memcpy(to, entry->factors.data(), entry->factors.size() * sizeof(ColumnFactors));
   return absl::OkStatus();
 }
