@@ -20,31 +20,35 @@ __device__ __forceinline__ TwoLevelScale Search(const TwoLevelScale& start,
   constexpr int kBelow = TwoLevelScale::kSearchBelow, kAbove = TwoLevelScale::kSearchAbove;
   constexpr uint32_t kNear = 512, kFirstNormal = 8;
   if (!start.finite || amax == 0) return start;
-  float x[kChunk], squares[kChunk];
+  // Steps are counted in units of 2^-25. Then the last place of a number from 1/8, 1/4 or 1/2 up is
+  // one of E2M1's three spacings, and subtracting from that number rounds. The spacing may double
+  // anywhere from 1.75 to 2.25 and from 3.5 to 4.5, which is room enough for three adjacent scales
+  // to share one such rounder. A parabola puts the changes at 2.22 and 4.44 of the least of them.
+  constexpr int kCount = kBelow + kAbove + 1, kSharing = 3;
+  float scales[kCount], reciprocals[kCount], slopes[kCount / kSharing], errors[kCount] = {};
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) {
+    scales[n] = FloatFrom((start.stored + n - kBelow + ((120 + 25) << 3)) << 20);
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocals[n]) : "f"(scales[n]));
+    if (n % kSharing == 0)
+      slopes[n / kSharing] = reciprocals[n] * reciprocals[n] * (0x1p50F / (12 * 2.22F * 2.22F));
+  }
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {
-    x[i] = fabsf(values[i]) * context.global_reciprocal;
-    squares[i] = x[i] * x[i];
+    const float x = fabsf(values[i]) * context.global_reciprocal;
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
+      const float rounder = __saturatef(fmaf(x * x, slopes[n / kSharing], 1 / 6.0F));
+      float code = rounder - fmaf(-x, reciprocals[n], rounder);
+      if (n < kBelow) code = fminf(code, E2M1::kLargest * 0x1p-25F);
+      const float difference = fmaf(-code, scales[n], x);
+      errors[n] = fmaf(difference, difference, errors[n]);
+    }
   }
   uint32_t best = ~0U, second = ~0U;
 #pragma unroll
-  for (int n = 0; n <= kBelow + kAbove; ++n) {
-    const float scale = FloatFrom((start.stored + n - kBelow + (120 << 3)) << 20);
-    float reciprocal;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(scale));
-    // For t = x / scale, 1.3 + 0.15 t^2 passes 2 and 4 where E2M1's spacing may double, and stays
-    // under 8 up to 6.6. So 2^22 times that has the spacing as its last place, and rounds t.
-    const float slope = reciprocal * reciprocal * (0.15F * 0x1p22F);
-    float error = 0;
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      const float rounder = fmaf(squares[i], slope, 1.3F * 0x1p22F);
-      float code = fmaf(x[i], reciprocal, rounder) - rounder;
-      if (n < kBelow) code = fminf(code, E2M1::kLargest);
-      const float difference = fmaf(-code, scale, x[i]);
-      error = fmaf(difference, difference, error);
-    }
-    const uint32_t key = (BitsOf(error) & ~15U) | n;
+  for (int n = 0; n < kCount; ++n) {
+    const uint32_t key = (BitsOf(errors[n]) & ~15U) | n;
     second = Min(second, Max(best, key));
     best = Min(best, key);
   }
