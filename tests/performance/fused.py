@@ -1,13 +1,16 @@
-"""Times quantd.ops' fused casts beside torch.compile's and vLLM's, and an eager call's cost.
+"""Times quantd.ops' fused casts beside torch.compile's and the engines', and an eager call's cost.
 
-    python3 -m tests.performance.fused [--vllm _C_stable_libtorch.abi3.so]
+    python3 -m tests.performance.fused [--vllm _C_stable_libtorch.abi3.so] [--sglang FOLDER]
 
-It needs a GPU, and torchao for NVFP4. The library is the one in vLLM's wheel.
+It needs a GPU, and torchao for NVFP4. The library is the one in vLLM's wheel, and the folder
+is SGLang's package.
 """
 
 import argparse
+import importlib.util
 import statistics
 import time
+from pathlib import Path
 
 import torch
 from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize
@@ -63,32 +66,84 @@ def beside_torch_compile():
     )
 
 
-def beside_vllm(rows, columns):
-    kernels, shape = torch.ops._C, f"{rows}x{columns}"
+def vllm_casts(rows, columns):
+    kernels = torch.ops._C
 
-    def outputs(groups):
-        data = torch.empty(rows, columns, device="cuda", dtype=torch.float8_e4m3fn)
-        return data, torch.empty(rows, groups, device="cuda")
+    def making(groups, launch):
+        def cast(*arguments):
+            data = torch.empty(rows, columns, device="cuda", dtype=torch.float8_e4m3fn)
+            scale = torch.empty(groups, rows, device="cuda").T
+            launch(data, scale, *arguments)
+            return data, scale
 
-    def by_row(x):
-        data, scale = outputs(1)
+        return cast
+
+    def by_row(data, scale, x):
         kernels.dynamic_per_token_scaled_fp8_quant(data, x, scale, None)
-        return data, scale
 
-    def norm_by_row(x, residual, weight):
-        data, scale = outputs(1)
+    def by_group(data, scale, x):
+        kernels.per_token_group_fp8_quant(x, data, scale, 128, 1e-10, -448, 448, False, True, False)
+
+    def silu_by_group(data, scale, x):
+        kernels.silu_and_mul_per_block_quant(data, x, scale, 128, None, True)
+
+    def norm_by_row(data, scale, x, residual, weight):
         kernels.rms_norm_dynamic_per_token_quant(data, x, weight, scale, 1e-6, None, residual)
-        return data, scale
 
-    x = randn(rows, columns)
-    report("`fp8-row`", shape, lambda x: ops.quantize(x, "fp8-row"), {"vLLM": by_row}, x)
-    report(
-        "add + norm, `fp8-row`",
-        shape,
-        lambda x, r, w: ops.rms_norm_quantize(x, w, "fp8-row", residual=r),
-        {"vLLM": norm_by_row},
-        *(x, randn(rows, columns), randn(columns)),
-    )
+    def norm_by_group(data, scale, x, residual, weight):
+        kernels.rms_norm_per_block_quant(data, x, weight, scale, 1e-6, None, residual, 128, True)
+
+    return {
+        "`fp8-row`": making(1, by_row),
+        "`fp8-group`": making(columns // 128, by_group),
+        "SiLU-mul, `fp8-group`": making(columns // 128, silu_by_group),
+        "add + norm, `fp8-row`": making(1, norm_by_row),
+        "add + norm, `fp8-group`": making(columns // 128, norm_by_group),
+    }
+
+
+def sglang_casts(folder):
+    def load(path):
+        spec = importlib.util.spec_from_file_location(Path(path).stem, Path(folder, path))
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return module
+
+    silu = load("kernels/ops/activation/silu_mul_fp8_group_quant.py").silu_mul_fp8_group_quant
+    norm = load("kernels/ops/layernorm/rmsnorm_fp8_e8m0.py").rmsnorm_fp8_e8m0_quant
+    return {
+        "SiLU-mul, `fp8-group`": lambda x: silu(x, transpose_scale=True),
+        "norm and BF16, `fp8-group`": lambda x, weight: norm(x, weight, 1e-6),
+    }
+
+
+def beside_engines(rows, columns, engines):
+    """Scales of groups are by column, as these kernels write them."""
+    x, weight = randn(rows, columns), randn(columns)
+    added, groups = (x, randn(rows, columns), weight), {"scale_layout": "column-major"}
+    for name, (ours, arguments) in {
+        "`fp8-row`": (lambda x: ops.quantize(x, "fp8-row"), [x]),
+        "`fp8-group`": (lambda x: ops.quantize(x, "fp8-group", **groups), [x]),
+        "SiLU-mul, `fp8-group`": (
+            lambda x: ops.silu_mul_quantize(x, "fp8-group", **groups),
+            [randn(rows, 2 * columns)],
+        ),
+        "norm and BF16, `fp8-group`": (
+            lambda x, w: ops.rms_norm_quantize(
+                x, w, "fp8-group", wide=True, scale_layout="packed-ue8m0"
+            ),
+            [x, weight],
+        ),
+        "add + norm, `fp8-row`": (
+            lambda x, r, w: ops.rms_norm_quantize(x, w, "fp8-row", residual=r),
+            added,
+        ),
+        "add + norm, `fp8-group`": (
+            lambda x, r, w: ops.rms_norm_quantize(x, w, "fp8-group", residual=r, **groups),
+            added,
+        ),
+    }.items():
+        if peers := {engine: casts[name] for engine, casts in engines.items() if name in casts}:
+            report(name, f"{rows}x{columns}", ours, peers, *arguments)
 
 
 def eager_seconds(function):
@@ -118,14 +173,17 @@ def eager_calls():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm", help="its kernels' library")
+    parser.add_argument("--sglang", help="its package's folder")
     arguments = parser.parse_args()
     print(torch.cuda.get_device_name())
     eager_calls()
     print("| Cast | Shape | Peer | quantd, µs | Peer, µs | Speed-up |")
     if arguments.vllm:
         torch.ops.load_library(arguments.vllm)
-        for shape in ((16384, 8192), (1024, 5120), (16, 5120), (1, 5120)):
-            beside_vllm(*shape)
+    sglang = sglang_casts(arguments.sglang) if arguments.sglang else {}
+    for shape in ((16384, 8192), (1024, 5120), (16, 5120), (1, 5120)):
+        vllm = vllm_casts(*shape) if arguments.vllm else {}
+        beside_engines(*shape, {"vLLM": vllm, "SGLang": sglang})
     beside_torch_compile()
 
 
