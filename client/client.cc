@@ -26,6 +26,10 @@ using Stub = v1::QuantService::Stub;
 // runs of its file, and needs many rows to make them longer.
 constexpr int64_t kFileSlabFactor = 2, kTransposedSlabFactor = 4;
 
+// A calibrated cast's time on a GPU goes by its slabs' columns, whatever their rows, and each slab
+// carries the statistics.
+constexpr int64_t kCalibratedSlabFactor = 4;
+
 // The most that a fused cast reads or writes for each byte of its op's result.
 constexpr int64_t kFusedBytesFactor = 3;
 
@@ -188,7 +192,7 @@ std::vector<Window> Client::Slice(const Job& job) const {
   if (route == Route::kRegions) return {job.cast.window};
   int64_t bytes = size_.slab_bytes * (route == Route::kFiles ? kFileSlabFactor : 1);
   if (job.places[kValues].transposed_rows != 0) bytes = size_.slab_bytes * kTransposedSlabFactor;
-  if (job.statistics) bytes = std::max(bytes, size_.slab_bytes * kFileSlabFactor);
+  if (job.statistics) bytes = std::max(bytes, size_.slab_bytes * kCalibratedSlabFactor);
   if (job.cast.kernel.fused != FusedOp::kNone) bytes /= kFusedBytesFactor;
   const Window& whole = job.cast.window;
   const int64_t run = Travels(job.places[kValues]) ? 0 : job.places[kValues].transposed_rows;

@@ -23,6 +23,9 @@ int64_t KeptSize(int64_t bytes, int64_t most) {
   return std::min<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>(bytes, 1 << 20)), most);
 }
 
+// With its batch. The factors of statistics are on the device before that.
+bool IsCopied(const Buffer& buffer) { return buffer.staged() && !buffer.is<StatisticsBytes>(); }
+
 }  // namespace
 
 bool PinnedAllowance::Take(int64_t bytes) {
@@ -47,12 +50,12 @@ class Executor::Layout {
       }
     };
     const auto own = [](const Buffer& buffer) { return buffer.retained.size == 0; };
-    place([&](const Buffer& buffer) { return buffer.staged() && !own(buffer); });
+    place([&](const Buffer& buffer) { return IsCopied(buffer) && !own(buffer); });
     inputs = end;
-    place([&](const Buffer& buffer) { return buffer.staged() && !buffer.output && own(buffer); });
+    place([&](const Buffer& buffer) { return IsCopied(buffer) && !buffer.output && own(buffer); });
     results = Take(std::ssize(items) * int64_t{sizeof(TaskResult)});
     outputs = end;
-    place([](const Buffer& buffer) { return buffer.staged() && buffer.output; });
+    place([](const Buffer& buffer) { return IsCopied(buffer) && buffer.output; });
     scratch = end;
     place([&](const Buffer& buffer) { return buffer.is<Scratch>() && own(buffer); });
     for (const Item* item : items) restored.push_back(Take(item->MeasureBytes()));
@@ -165,6 +168,23 @@ absl::Status Executor::CheckCalibrated(DType dtype) {
                    status.message()));
 }
 
+absl::Status Executor::PlaceFactors(Item& item) {
+  Buffer& buffer = item.buffers[kStatistics];
+  const auto* bytes = std::get_if<StatisticsBytes>(&buffer.location);
+  if (bytes == nullptr) return absl::OkStatus();
+  absl::StatusOr<InputStatistics> statistics = ReadStatistics(*bytes);
+  item.status.Update(statistics.status());
+  if (!statistics.ok() || statistics->mean_squares.empty()) return absl::OkStatus();
+  const auto upload = [&](uint8_t* to, void* from, int64_t size) {
+    const std::shared_ptr<void> watch = observer_.watch();
+    absl::Status copied = stream_->CopyBytes(to, from, size);
+    QD_RETURN_IF_ERROR(stream_->Finish().status());
+    return copied;
+  };
+  QD_ASSIGN_OR_RETURN(buffer.retained, factors_.Find(*std::move(statistics), bytes->block, upload));
+  return absl::OkStatus();
+}
+
 absl::Status Executor::RunTogether(std::span<Item* const> items) {
   for (const Item* item : items) {
     if (item->cast.kernel.calibrated) QD_RETURN_IF_ERROR(CheckCalibrated(item->cast.kernel.dtype));
@@ -175,6 +195,7 @@ absl::Status Executor::RunTogether(std::span<Item* const> items) {
   for (Item* item : items) {
     Buffer& values = item->buffers[kValues];
     if (item->retain) values.retained = retained_.Take(values.extent.bytes());
+    QD_RETURN_IF_ERROR(PlaceFactors(*item));
   }
   const Layout layout(items);
   QD_ASSIGN_OR_RETURN(const Memory device, DeviceMemory(layout.end));
@@ -186,7 +207,7 @@ absl::Status Executor::RunTogether(std::span<Item* const> items) {
         if (!item->status.ok() || buffer.output != outputs || buffer.is<Scratch>()) return;
         uint8_t* bytes = device_.info().is_gpu ? layout.Find(buffer, host.data())
                                                : layout.PlaneOf(buffer, host.data()).bytes;
-        if (buffer.staged())
+        if (IsCopied(buffer))
           item->status =
               outputs ? WriteBuffer(buffer, roots_, bytes) : ReadBuffer(buffer, roots_, bytes);
         if (item->status.ok()) observer_.moved(buffer);

@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "kernels/device.h"
 #include "server/engine/data_roots.h"
+#include "server/engine/factors.h"
 #include "server/engine/retained_memory.h"
 #include "server/engine/work.h"
 
@@ -44,11 +45,12 @@ class Executor {
   };
 
   Executor(Device& device, const DataRoots& roots, PinnedAllowance& pinned,
-           RetainedMemory& retained, Observer observer)
+           RetainedMemory& retained, FactorCache& factors, Observer observer)
       : device_(device),
         roots_(roots),
         pinned_(pinned),
         retained_(retained),
+        factors_(factors),
         observer_(std::move(observer)) {}
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
@@ -61,6 +63,7 @@ class Executor {
   class Layout;
 
   absl::Status CheckCalibrated(DType dtype);
+  absl::Status PlaceFactors(Item& item);
   absl::Status RunTogether(std::span<Item* const> items);
   absl::Status CopyIn(std::span<Item* const> items, const Layout& layout, uint8_t* host,
                       uint8_t* device);
@@ -75,6 +78,7 @@ class Executor {
   // What this has taken of that.
   int64_t allowed_ = 0;
   RetainedMemory& retained_;
+  FactorCache& factors_;
   const Observer observer_;
   std::unique_ptr<Stream> stream_;
   Memory staging_, arena_;

@@ -1,59 +1,18 @@
 #include "server/engine/factors.h"
 
 #include <algorithm>
-#include <cstring>
-#include <list>
-#include <memory>
-#include <mutex>
+#include <utility>
+#include <vector>
 
 #include "base/hash.h"
-#include "base/mutex.h"
 #include "base/rows.h"
 #include "base/status_macros.h"
-#include "kernels/statistics.h"
 
 namespace quantd {
 namespace {
 
-// About 64 MiB, with their statistics.
-constexpr size_t kKeptColumns = 72'000;
-
-struct Entry {
-  InputStatistics statistics;
-  int64_t block = 1;
-  std::once_flag derived;
-  absl::Status status;
-  std::vector<ColumnFactors> factors;
-};
-
-class RecentEntries {
- public:
-  std::shared_ptr<Entry> Find(InputStatistics statistics, int64_t block) {
-    const MutexLock lock(mutex_);
-    const auto found = std::ranges::find_if(entries_, [&](const std::shared_ptr<Entry>& entry) {
-      return entry->block == block && entry->statistics == statistics;
-    });
-    if (found != entries_.end()) {
-      entries_.splice(entries_.begin(), entries_, found);
-      return *found;
-    }
-    std::shared_ptr<Entry> entry =
-        entries_.emplace_front(std::make_shared<Entry>(std::move(statistics), block));
-    for (columns_ += Cost(*entry); columns_ > kKeptColumns; entries_.pop_back())
-      columns_ -= Cost(*entries_.back());
-    return entry;
-  }
-
- private:
-  // The floor keeps the list short.
-  static size_t Cost(const Entry& entry) {
-    return std::max<size_t>(entry.statistics.mean_squares.size(), 512);
-  }
-
-  Mutex mutex_;
-  std::list<std::shared_ptr<Entry>> entries_ ABSL_GUARDED_BY(mutex_);
-  size_t columns_ ABSL_GUARDED_BY(mutex_) = 0;
-};
+// This keeps the list short.
+constexpr int64_t kLeastEntryBytes = 256 << 10;
 
 template <class Number>
 std::vector<Number> Numbers(const absl::Cord& bytes) {
@@ -63,24 +22,59 @@ std::vector<Number> Numbers(const absl::Cord& bytes) {
   return numbers;
 }
 
+int64_t FactorBytes(const InputStatistics& statistics) {
+  return std::ssize(statistics.mean_squares) * int64_t{sizeof(ColumnFactors)};
+}
+
 }  // namespace
 
-absl::Status WriteFactors(const StatisticsBytes& bytes, uint8_t* to) {
+absl::StatusOr<InputStatistics> ReadStatistics(const StatisticsBytes& bytes) {
   if (bytes.checksum && *bytes.checksum != Checksum({bytes.mean_squares, bytes.low_rank}))
     return absl::DataLossError("the request's statistics do not match their checksum");
   InputStatistics statistics{Numbers<float>(bytes.mean_squares), Numbers<uint16_t>(bytes.low_rank)};
-  const int64_t columns = std::ssize(statistics.mean_squares);
-  if (columns == 0) return statistics.Check(0);
+  QD_RETURN_IF_ERROR(statistics.Check(std::ssize(statistics.mean_squares)));
+  return statistics;
+}
 
-  static auto* const recent = new RecentEntries;
-  const std::shared_ptr<Entry> entry = recent->Find(std::move(statistics), bytes.block);
-  std::call_once(entry->derived, [&] {
-    entry->status = entry->statistics.Check(columns);
-    if (entry->status.ok()) entry->factors = entry->statistics.Factors(entry->block);
+struct FactorCache::Entry {
+  const InputStatistics statistics;
+  const int64_t block;
+  const Memory memory;
+  Mutex mutex;
+  bool filled ABSL_GUARDED_BY(mutex) = false;
+};
+
+absl::StatusOr<std::shared_ptr<FactorCache::Entry>> FactorCache::EntryOf(InputStatistics statistics,
+                                                                         int64_t block) {
+  const MutexLock lock(mutex_);
+  const auto found = std::ranges::find_if(entries_, [&](const std::shared_ptr<Entry>& entry) {
+    return entry->block == block && entry->statistics == statistics;
   });
-  QD_RETURN_IF_ERROR(entry->status);
-  std::memcpy(to, entry->factors.data(), entry->factors.size() * sizeof(ColumnFactors));
-  return absl::OkStatus();
+  if (found != entries_.end()) {
+    entries_.splice(entries_.begin(), entries_, found);
+    return *found;
+  }
+  const int64_t bytes = std::max(FactorBytes(statistics), kLeastEntryBytes);
+  Memory memory = pool_.Take(bytes);
+  for (; memory.size == 0 && !entries_.empty(); memory = pool_.Take(bytes)) entries_.pop_back();
+  // Running batches hold the pool. Only one entry at a time is outside it.
+  if (memory.size == 0) {
+    QD_ASSIGN_OR_RETURN(memory, device_.Allocate(bytes));
+  }
+  return entries_.emplace_front(
+      std::make_shared<Entry>(std::move(statistics), block, std::move(memory)));
+}
+
+absl::StatusOr<Memory> FactorCache::Find(InputStatistics statistics, int64_t block, Upload upload) {
+  QD_ASSIGN_OR_RETURN(const std::shared_ptr<Entry> entry, EntryOf(std::move(statistics), block));
+  const MutexLock lock(entry->mutex);
+  if (!entry->filled) {
+    std::vector<ColumnFactors> factors = entry->statistics.Factors(block);
+    QD_RETURN_IF_ERROR(
+        upload(entry->memory.data(), factors.data(), FactorBytes(entry->statistics)));
+    entry->filled = true;
+  }
+  return entry->memory;
 }
 
 }  // namespace quantd

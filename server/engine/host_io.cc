@@ -6,7 +6,6 @@
 #include "base/rows.h"
 #include "base/status_macros.h"
 #include "base/transposed_rows.h"
-#include "server/engine/factors.h"
 
 namespace quantd {
 namespace {
@@ -34,8 +33,6 @@ StoredTranspose TransposeOf(const Buffer& buffer) {
 }  // namespace
 
 absl::Status ReadBuffer(const Buffer& buffer, const DataRoots& roots, uint8_t* to) {
-  if (const auto* statistics = std::get_if<StatisticsBytes>(&buffer.location))
-    return WriteFactors(*statistics, to);
   if (const auto* message = std::get_if<MessageBytes>(&buffer.location)) {
     if (message->checksum && *message->checksum != Checksum({message->content}))
       return absl::DataLossError("the request's bytes do not match their checksum");

@@ -28,12 +28,14 @@ Scheduler::Scheduler(Device& device, const DataRoots& roots, PinnedAllowance& pi
     : device_(device),
       options_(std::move(options)),
       retained_(device, options_.retained_bytes),
+      factors_(device),
       watchdog_(std::chrono::duration<double>(options_.max_kernel_seconds)) {
   Executor::Observer observer = options_.executor;
   observer.watch = [this] { return WatchDevice(); };
   for (int i = 0; i <= options_.bulk_lanes; ++i)
     (i == 0 ? small_ : bulk_)
-        .idle.push_back(std::make_unique<Executor>(device_, roots, pinned, retained_, observer));
+        .idle.push_back(
+            std::make_unique<Executor>(device_, roots, pinned, retained_, factors_, observer));
   // If a lane cannot start, the others are joined, and no destructor tells them to end.
   absl::Cleanup abandon = [this] { Stop(absl::UnavailableError("the daemon is stopping")); };
   for (int i = 0; i < options_.small_lanes + options_.bulk_lanes; ++i)
@@ -113,6 +115,7 @@ absl::Status Scheduler::RunBatch(Executor& executor, const std::vector<Taken>& b
 void Scheduler::Complete(const std::vector<Taken>& batch) {
   for (const auto& [request, item] : batch) {
     load_ -= LoadOf(*item);
+    item->buffers[kStatistics].retained = {};
     if (lost_ && absl::IsUnavailable(item->status) && options_.hand_over(*request, *item)) continue;
     // A released region closes now, and not when a slow client has read its response.
     Item::ForEachBuffer(*item, [](Buffer& buffer) {

@@ -93,6 +93,7 @@ class Scheduler {
   Device& device_;
   const Options options_;
   RetainedMemory retained_;
+  FactorCache factors_;
   std::atomic<int64_t> load_ = 0;
   std::atomic<bool> lost_ = false;
 
