@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import quantd
+from quantd._model.moments import Moments, sampling_step
 from tests.support.models import read_files, read_model
 from tests.support.programs import quantctl, quantctl_json, refusal
 from tests.support.tiny import save_model, save_tokenizer
@@ -211,3 +212,21 @@ def test_a_folders_own_code_runs_only_when_told_to(dense, tmp_path):
     assert "--trust-remote-code" in refusal(*job) and not (tmp_path / "ran").exists()
     quantctl(*job, "--trust-remote-code", env=os.environ | {"HF_HOME": str(tmp_path)})
     assert (tmp_path / "ran").exists() and (tmp_path / "s.safetensors").exists()
+
+
+@pytest.mark.parametrize("window", [256, 384])
+def test_a_long_text_is_sampled_at_every_place_in_a_window_alike(window):
+    # As in real models, each window's first token is far larger than the rest.
+    x = torch.randn(1000, window, 8, generator=torch.Generator().manual_seed(0))
+    x[:, 0, :2] = window**0.5
+    x = x.flatten(0, 1)
+    step = sampling_step(len(x), window)
+    assert 32768 < len(x) / step <= 65536
+    moments = Moments(x, False, step)
+    for batch in x.split(window):
+        moments.add(batch)
+    found = moments.summary()
+    assert found["tokens"] == len(x) and found["amax"] == amax(x)
+    low_rank = found["low_rank"].float()
+    # The leading eigenvalue is 1.5, of which what the least four have is left on the diagonal.
+    assert (low_rank[0] @ low_rank[1]).item() == pytest.approx(0.63, abs=0.05)

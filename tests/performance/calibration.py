@@ -83,20 +83,26 @@ def main():
     layers, few_layers = arguments.layers, arguments.few_layers
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         whole, few, out, statistics = (Path(folder, name) for name in ("a", "b", "out", "s"))
+        write_model(few, few_layers)
+        write_model(whole, layers)
+        model = transformers.AutoModelForCausalLM.from_pretrained(few).to(DEVICE)
+        tokens = torch.randint(model.config.vocab_size, (arguments.windows, WINDOW))
+        bare = bare_pass(model, tokens) / few_layers
+        seconds = {}
         for source, count in ((few, few_layers), (whole, layers)):
-            write_model(source, count)
-            calibrating, mebibytes = calibrate(source, statistics, arguments.windows)
-            print(f"calibrate {count} layers: {calibrating:.1f} s, {mebibytes} MiB", flush=True)
+            seconds[count], mebibytes = calibrate(source, statistics, arguments.windows)
+            print(f"calibrate {count} layers: {seconds[count]:.1f} s, {mebibytes} MiB", flush=True)
+        more = (seconds[layers] - seconds[few_layers]) / (layers - few_layers)
+        print(
+            f"calibrate: {seconds[layers] / layers / bare:.2f} times a bare pass ({bare:.2f} s a "
+            f"layer), and each further layer {more / bare:.2f} times"
+        )
+
         shared = ["--data-root", folder]
         plain, _ = quantd(whole, out, "nvfp4", *shared)
         job, sizes = quantd(whole, out, "nvfp4", *shared, options=["--statistics", statistics])
         print(f"quantize: {job:.2f} s, {job / plain:.2f} times that with no statistics; {sizes}")
-
-        model = transformers.AutoModelForCausalLM.from_pretrained(few).to(DEVICE)
-        tokens = torch.randint(model.config.vocab_size, (arguments.windows, WINDOW))
-        ours, bare = calibrating / layers, bare_pass(model, tokens) / few_layers
-        print(f"calibrate: {ours:.2f} s a layer, {ours / bare:.2f} times a bare pass", flush=True)
-        both, peer = ours + job / layers, gptq(model, tokens) / few_layers
+        both, peer = (seconds[layers] + job) / layers, gptq(model, tokens) / few_layers
         print(f"both: {both:.2f} s a layer, {peer / both:.1f} times GPTQ's speed ({peer:.1f} s)")
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from tests.performance.models import DEVICE, write_model, write_stacks
+from tests.performance.models import DEVICE, VOCABULARY, write_model, write_stacks
 from tests.support.programs import QUANTCTL, Daemon, memory, peak_memory_of
 
 SCHEMES = {"nvfp4": "NVFP4A16", "fp8-block": "FP8_BLOCK"}
@@ -93,7 +93,7 @@ def main():
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         source, out = Path(folder, "source"), Path(folder, "out")
-        write_model(source, arguments.layers)
+        write_model(source, arguments.layers, VOCABULARY * arguments.layers // 32)
         shared = ["--data-root", folder]
         for form in [*SCHEMES, RECIPE]:
             ways = {"files": quantd(source, out, form, *shared), "TCP": quantd(source, out, form)}

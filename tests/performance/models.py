@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+VOCABULARY = 128256
 CONFIG = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
@@ -41,9 +42,8 @@ def write_index(folder, files, config):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def write_model(folder, layers):
-    """The vocabulary shrinks with the layers, so that it keeps its share of the bytes."""
-    shards, vocabulary = [{}, {}, {}, {}], 128256 * layers // 32
+def write_model(folder, layers, vocabulary=VOCABULARY):
+    shards = [{}, {}, {}, {}]
     shards[0]["model.embed_tokens"] = shards[3]["lm_head"] = (vocabulary, 4096)
     shards[3]["model.norm"] = (4096,)
     for layer in range(layers):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from quantd._errors import InvalidArgumentError
 from quantd._model import lockstep, tokens
 from quantd._model.layered import LayeredModel, Matrix, device_for, name_of
-from quantd._model.moments import Moments
+from quantd._model.moments import Moments, sampling_step
 from quantd._model.request import Request, say
 
 _VERSION = 1
@@ -21,8 +21,8 @@ _WINDOWS_OF_A_BATCH = {"cuda": 8, "cpu": 1}
 
 
 class _Gatherer(lockstep.Observer):
-    def __init__(self, work: Path) -> None:
-        self._work = work
+    def __init__(self, work: Path, step: int) -> None:
+        self._work, self._step = work, step
         self.files: list[Path] = []
         # For each module whose input is another's, that one's key.
         self.shared: dict[str, str] = {}
@@ -35,7 +35,7 @@ class _Gatherer(lockstep.Observer):
         if x.numel() == 0:
             return
         if key not in self._moments:
-            self._moments[key] = Moments(x, of_an_expert)
+            self._moments[key] = Moments(x, of_an_expert, self._step)
         if of_an_expert:
             self._of_experts.add(key)
         self._moments[key].add(x.reshape(-1, x.shape[-1]))
@@ -124,7 +124,7 @@ def run(request: Request) -> dict[str, Any]:
     found = sum(map(len, windows))
     if found < count:
         say(warning=f"{request.text_name} has only {found} of the {count} tokens")
-    gatherer = _Gatherer(work)
+    gatherer = _Gatherer(work, sampling_step(found, window))
     batches = tokens.batches_of(windows, _WINDOWS_OF_A_BATCH[device.type])
     lockstep.run(model, batches, gatherer, lambda share: say(share=share), last_logits_only=True)
 

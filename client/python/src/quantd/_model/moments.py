@@ -1,5 +1,7 @@
 """Sums up one input of a layer as a diagonal and a low-rank part. docs/calibration.md has why."""
 
+import itertools
+import math
 from collections.abc import Callable
 
 import torch
@@ -10,6 +12,14 @@ _EXPERT_ROWS = 1024
 # With fewer tokens an expert has no statistics. With the second count, they have half their weight.
 _LEAST_TOKENS, _HALF_TRUST = 32, 256
 _ITERATIONS = 4
+# The K x K matrix costs most of a forward pass, and a low rank needs no more tokens than this.
+_MOST_SAMPLED = 65536
+
+
+def sampling_step(tokens: int, window: int) -> int:
+    """It meets every place in a window alike, since a first token's inputs are unusual."""
+    least = max(-(-tokens // _MOST_SAMPLED), 1)
+    return next(step for step in itertools.count(least) if math.gcd(step, window) == 1)
 
 
 def _leading(
@@ -30,8 +40,9 @@ def _leading(
 
 
 class Moments:
-    def __init__(self, like: torch.Tensor, of_an_expert: bool) -> None:
-        size = like.shape[-1]
+    def __init__(self, like: torch.Tensor, of_an_expert: bool, step: int) -> None:
+        """Unless it is an expert's, the low-rank part is found from one token in `step`."""
+        size, self._step = like.shape[-1], step
         self.tokens = 0
         self.squares = like.new_zeros(size, dtype=torch.float64)
         self.amax = like.new_zeros((), dtype=torch.float32)
@@ -45,10 +56,12 @@ class Moments:
         if self._products is None:
             if self.tokens < _EXPERT_ROWS:
                 self._rows.append(x[: _EXPERT_ROWS - self.tokens].clone())
-        elif x.dtype == torch.float32:
-            self._products.addmm_(x.T, x)
         else:
-            self._products += torch.mm(x.T, x, out_dtype=torch.float32)
+            some = x[-self.tokens % self._step :: self._step]
+            if x.dtype == torch.float32:
+                self._products.addmm_(some.T, some)
+            else:
+                self._products += torch.mm(some.T, some, out_dtype=torch.float32)
         self.tokens += len(x)
 
     def summary(self, prior: torch.Tensor | None = None) -> dict[str, torch.Tensor]:

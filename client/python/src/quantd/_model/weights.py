@@ -1,5 +1,6 @@
 """Reads a checkpoint's tensors as they would be unquantized."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -20,15 +21,25 @@ _TYPES = {
     "BOOL": torch.bool,
     "F8_E8M0": torch.float8_e8m0fnu,
 }
+_PIECE_BYTES = 8 << 20
+_READERS = ThreadPoolExecutor(8)
 
 
 def _bytes(stored: dict[str, Any], device: torch.device) -> torch.Tensor:
-    content = torch.empty(stored["bytes"], dtype=torch.uint8)
-    with open(stored["file"], "rb") as file:
-        file.seek(stored["offset"])
-        if file.readinto(memoryview(content.numpy())) != stored["bytes"]:
-            raise OSError(f"{stored['file']} changed while it was read")
-    return content.to(device)
+    """A GPU is idle during this, so several threads read, into memory that stays pinned."""
+    content = torch.empty(stored["bytes"], dtype=torch.uint8, device=device)
+
+    def read_piece(start: int) -> None:
+        place = content[start : start + _PIECE_BYTES]
+        piece = place if place.is_cpu else torch.empty_like(place, device="cpu", pin_memory=True)
+        with open(stored["file"], "rb") as file:
+            file.seek(stored["offset"] + start)
+            if file.readinto(memoryview(piece.numpy())) != len(piece):
+                raise OSError(f"{stored['file']} changed while it was read")
+        place.copy_(piece)
+
+    list(_READERS.map(read_piece, range(0, len(content), _PIECE_BYTES)))
+    return content
 
 
 def _values(piece: dict[str, Any], device: torch.device) -> torch.Tensor:
