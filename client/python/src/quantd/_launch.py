@@ -16,6 +16,7 @@ from quantd._library import FORMATS, PARTS, Format
 from quantd._quantized import index_of, result_shape
 
 _BUFFERS = struct.Struct(f"{2 * len(PARTS)}q")
+_OTHER_BUFFERS = (0,) * (2 * len(PARTS) - 2)
 _SLOT = {part: 2 * index for index, part in enumerate(PARTS)}
 
 
@@ -61,9 +62,6 @@ def names(options: Options, scale_in_memory: bool) -> tuple[str, list[str]]:
     """The format's name with its rule, and the outputs' names."""
     rule = "" if ":" in options.format else describe(options.format).rule
     return options.format + (":" + rule if rule else ""), output_parts(options, scale_in_memory)
-
-
-remembered_names = functools.lru_cache(maxsize=4096)(names)
 
 
 def outputs_of(
@@ -112,29 +110,37 @@ class Plan(NamedTuple):
     """What holds for every quantize of one shape and type, with the same options."""
 
     cast: _library.Cast
+    name: str
     shape: tuple[int, ...]
-    outputs: list[tuple[int, torch.dtype, tuple[int, ...], Any]]
+    # Each one's name, slot, type, shape and view.
+    outputs: list[tuple[str, int, torch.dtype, tuple[int, ...], Any]]
     finds_amax: bool
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(
-    shape: tuple[int, ...], dtype: torch.dtype, options: Options, in_memory: bool, experts: bool
+def plan_of(
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    chosen: tuple[Any, ...],
+    in_memory: bool,
+    experts: bool,
 ) -> Plan:
+    """`chosen` has the fields of Options, which would cost an eager call a microsecond to build."""
+    options = Options(*chosen)
     layout, result = layout_of(options), result_shape(tuple(shape), options.fused_op)
     if experts and (len(shape) != 3 or shape[0] == 0):
         raise InvalidArgumentError("with row_counts, the input is [experts, rows, columns]")
     more = {"global_scale_in_memory": in_memory, "experts": shape[0] if experts else 0}
     cast, _ = _checked(result[experts:], dtype, options, more)
-    parts = output_parts(options, in_memory)
+    name, parts = names(options, in_memory)
     outputs = [
-        (_SLOT[part], _arrays.torch_type(one.number_type), one.shape, one.view)
+        (part, _SLOT[part], _arrays.torch_type(one.number_type), one.shape, one.view)
         for part, one in zip(
             parts, outputs_of(tuple(shape), options, in_memory, experts), strict=True
         )
     ]
     given = in_memory or options.amax is not None or options.global_scale is not None
-    return Plan(cast, result, outputs, layout.uses_tensor_amax and not given)
+    return Plan(cast, name, result, outputs, layout.uses_tensor_amax and not given)
 
 
 def _pitch(part: str, tensor: Tensor) -> int:
@@ -180,17 +186,16 @@ def _launch(cast: _library.Cast, buffers: list[int], like: Tensor, workspace: in
 
 
 def quantize(
+    plan: Plan,
     x: Tensor,
     weight: Tensor | None,
     residual: Tensor | None,
     global_scale: Tensor | None,
     row_counts: Tensor | None,
-    options: Options,
-) -> list[Tensor]:
-    """The outputs that `output_parts` names."""
-    plan = _plan(x.shape, x.dtype, options, global_scale is not None, row_counts is not None)
+) -> dict[str, Any]:
+    """The outputs that `output_parts` names, in its order."""
     x = x.resolve_neg() if x.is_neg() else x
-    buffers = [x.data_ptr(), _pitch("input", x)] + [0] * (2 * len(PARTS) - 2)
+    buffers = [x.data_ptr(), _pitch("input", x), *_OTHER_BUFFERS]
     if weight is not None:
         buffers[_SLOT["weight"]] = _address("weight", weight, x, torch.bfloat16, plan.shape[-1:])
         _pitch("weight", weight)
@@ -209,11 +214,11 @@ def quantize(
         )
         _pitch("global_scale", global_scale)
 
-    outputs = []
-    for slot, dtype, shape, view in plan.outputs:
-        output = x.new_empty(shape, dtype=dtype)
+    outputs = {}
+    for part, slot, dtype, shape, view in plan.outputs:
+        output = x.new_empty(size=shape, dtype=dtype)
         buffers[slot] = output.data_ptr()
-        outputs.append(output if view is None else output.as_strided(*view))
+        outputs[part] = output if view is None else output.as_strided(*view)
     workspace = (
         x.new_empty(_library.WORKSPACE_BYTES, dtype=torch.uint8) if plan.finds_amax else None
     )

@@ -35,7 +35,8 @@ torch.library.define(
 
 
 def _quantize_operator(x: Tensor, *rest: Any) -> list[Tensor]:
-    return _launch.quantize(x, rest[0], rest[1], rest[2], rest[3], Options(*rest[4:]))
+    plan = _launch.plan_of(x.shape, x.dtype, rest[4:], rest[2] is not None, rest[3] is not None)
+    return list(_launch.quantize(plan, x, *rest[:4]).values())
 
 
 def _quantize_fake(x: Tensor, *rest: Any) -> list[Tensor]:
@@ -81,7 +82,9 @@ def _detached(tensor: Tensor | None) -> Tensor | None:
 
 
 def _split(global_scale: Tensor | float | None) -> tuple[Tensor | None, float | None]:
-    return (global_scale, None) if isinstance(global_scale, Tensor) else (None, global_scale)
+    if global_scale is None or isinstance(global_scale, Tensor):
+        return global_scale, None
+    return None, global_scale
 
 
 def _cast(
@@ -102,25 +105,30 @@ def _cast(
     row_counts: Tensor | None = None,
     wide: bool = False,
 ) -> tuple[Quantized, Tensor | None]:
-    if not isinstance(x, Tensor) or x.dtype not in _NAMES:
+    if not isinstance(x, Tensor) or (dtype := x.dtype) not in _NAMES:
         raise InvalidArgumentError("the input must be a tensor of bfloat16, float16 or float32")
-    if isinstance(amax, Tensor):
+    if amax is not None and isinstance(amax, Tensor):
         raise InvalidArgumentError("amax must be a number; a global_scale may be a tensor")
     in_memory, number = _split(global_scale)
     choices = format, fused_op, scale_layout, orientation, scale_rounding
-    options = Options(*choices, amax, number, amax_cap, stochastic_seed, *of_op, wide)
+    options = *choices, amax, number, amax_cap, stochastic_seed, *of_op, wide
     if _is_traced(x):
         tensors = map(_detached, (x, weight, residual, in_memory, row_counts))
         outputs = torch.ops.quantd.quantize(*tensors, *options)
-        name, parts = _launch.names(options, in_memory is not None)
+        name, parts = _launch.names(Options(*options), in_memory is not None)
+        found, shape = (
+            dict(zip(parts, outputs, strict=True)),
+            result_shape(tuple(x.shape), fused_op),
+        )
     else:
-        outputs = _launch.quantize(x, weight, residual, in_memory, row_counts, options)
-        name, parts = _launch.remembered_names(options, in_memory is not None)
-    found = dict(zip(parts, outputs, strict=True))
+        plan = _launch.plan_of(
+            x.shape, dtype, options, in_memory is not None, row_counts is not None
+        )
+        found = _launch.quantize(plan, x, weight, residual, in_memory, row_counts)
+        name, shape = plan.name, plan.shape
     added = found.pop("sum", None)
     found.setdefault("global_scale", global_scale)
-    shape = result_shape(tuple(x.shape), fused_op)
-    return Quantized(name, shape, dtype=_NAMES[x.dtype], scale_layout=scale_layout, **found), added
+    return Quantized(name, shape, dtype=_NAMES[dtype], scale_layout=scale_layout, **found), added
 
 
 def quantize(x: Tensor, format: str, **options: Any) -> Quantized:
