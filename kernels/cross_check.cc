@@ -282,7 +282,9 @@ absl::Status CrossCheck::CompareEveryFusedKernel(uint8_t* memory) {
       for (Probe probe : {Probe{.rows = 6, .columns = 640},
                           Probe{.rows = 6, .tasks = 2, .nonfinite = true, .rare_options = true},
                           Probe{.rows = 6, .columns = kProbeColumns, .shift = 4, .nonfinite = true},
-                          Probe{.rows = 2, .columns = 8320, .large = true}, Probe{.experts = 2}}) {
+                          Probe{.rows = 2, .columns = 8320, .large = true},
+                          Probe{.rows = 6, .columns = 1152, .large = true, .nonfinite = true},
+                          Probe{.experts = 2}}) {
         probe.layout = layout;
         QD_RETURN_IF_ERROR(CompareFusedCasts(format, probe, memory));
       }

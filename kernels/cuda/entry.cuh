@@ -38,9 +38,22 @@ __device__ __forceinline__ void AwaitEarlierKernels() {
 #endif
 }
 
+// A launch's arguments are in no cache, and a tiny cast would miss each of their lines in turn. The
+// first blocks read them while the kernel before still runs.
+__device__ __forceinline__ void TouchArguments(const PlannedTask& planned) {
+  if (blockIdx.x >= 256) return;
+  uint32_t mixed = planned.grid.chunks;
+#pragma unroll
+  for (size_t i = 0; i < sizeof(planned) / sizeof(uint32_t); i += 12)
+    mixed ^= reinterpret_cast<const uint32_t*>(&planned)[i];
+  // Unless something depends on them, the compiler drops the reads.
+  if (mixed == 0x51ED270B) __nanosleep(0);
+}
+
 template <class Body>
 __global__ void __launch_bounds__(Body::kThreads, FittingBlocks(Body::kThreads, Body::kMinBlocks))
     RunOne(const __grid_constant__ PlannedTask planned) {
+  TouchArguments(planned);
   AwaitEarlierKernels();
   Body::template Run<false>(planned.task, planned.grid, blockIdx.x);
 }

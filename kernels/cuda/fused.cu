@@ -1,5 +1,6 @@
 // Chooses each fused cast's kernel.
 #include "kernels/cuda/quantize_chunks.cuh"
+#include "kernels/cuda/quantize_norms.cuh"
 #include "kernels/cuda/quantize_row_blocks.cuh"
 
 namespace quantd::cuda {
@@ -15,6 +16,11 @@ KernelForm FormFrom(const Choice& choice) {
     if (choice.lone != nullptr && choice.large && choice.lone->columns >= Wide::kColumns / 2 &&
         choice.lone->columns <= Wide::kColumns)
       return LoneForm<Wide>();
+  }
+  if constexpr (Source::kNormalizes && !std::is_void_v<F>) {
+    using Norms = QuantizeNorms<F, std::is_same_v<Source, NormSource<true>>>;
+    if (choice.lone != nullptr && choice.large && Norms::Takes(*choice.lone))
+      return Norms::Form(*choice.lone);
   }
   if constexpr (Source::kNormalizes || RowBlocks::Lanes() == 0) {
     return FormOf<RowBlocks>(choice);

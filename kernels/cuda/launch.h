@@ -83,6 +83,8 @@ struct Batch {
   int64_t expert_scale_rows;
 };
 
+inline constexpr int kMostSharedBytes = 64 << 10;
+
 struct KernelForm {
   const void* function = nullptr;
   Grid (*plan)(const Task&) = nullptr;

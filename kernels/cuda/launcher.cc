@@ -136,8 +136,9 @@ Call Call::Of(const KernelForm& form, std::span<const PlannedTask> tasks) {
 cudaError_t Call::Issue(cudaStream_t stream) const {
   if (blocks == 0) return cudaSuccess;
   if (form.shared_bytes > 32 * 1024) {
+    // Another thread may be about to launch this function with more than this call takes.
     const cudaError_t error = cudaFuncSetAttribute(
-        form.function, cudaFuncAttributeMaxDynamicSharedMemorySize, form.shared_bytes);
+        form.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes);
     if (error != cudaSuccess) return error;
   }
   cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};

@@ -77,6 +77,10 @@ __device__ __forceinline__ Bf16Chunk operator*(const Bf16Chunk& one, const Bf16C
   return MapPairs(one, other, [](Bf16Pair a, Bf16Pair b) { return a * b; });
 }
 
+__device__ __forceinline__ Bf16Chunk operator+(const Bf16Chunk& one, const Bf16Chunk& other) {
+  return MapPairs(one, other, [](Bf16Pair a, Bf16Pair b) { return a + b; });
+}
+
 static __device__ __noinline__ float CallExactly(float x, bool silu) {
   return silu ? Silu(x) : Sigmoid(x);
 }
@@ -151,8 +155,7 @@ struct NormSource {
   static __device__ __forceinline__ Values Finish(const Task& task, const Raw& raw,
                                                   Position<kGeneral> at) {
     if (!kAdds) return raw.values;
-    const Values sum =
-        MapPairs(raw.values, raw.residual, [](Bf16Pair a, Bf16Pair b) { return a + b; });
+    const Values sum = raw.values + raw.residual;
     if (task.sum.bytes != nullptr) sum.Store(task.sum, at);
     return sum;
   }

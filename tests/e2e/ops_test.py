@@ -114,6 +114,28 @@ def test_a_norm_is_transformers_and_the_same_everywhere(
         assert (q.wide != expected).float().mean() < 0.01
 
 
+@pytest.mark.parametrize("shape", [(23305, 2880), (13109, 5120), (4099, 16384)])
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_large_norm_gives_the_bytes_of_the_kernel_for_any_size(gpu, shape, adds):
+    x, residual, weight = (
+        torch.randn(size, device="cuda").bfloat16() for size in (shape, shape, shape[1:])
+    )
+    x[5] = residual[5] = 0
+    x[7, -1] = torch.inf
+    options = {"residual": residual if adds else None, "weight_plus_one": shape[1] == 5120}
+    for name, layout in FUSED:
+        if name == "fp8-group" and shape[1] % 128 != 0:
+            continue
+        given = {"amax": 8.0} if name.startswith("nvfp4") else {}
+        cast = partial(ops.rms_norm_quantize, x, weight, name, scale_layout=layout, **options)
+        # Asked for the norm in BF16 too, it takes that kernel.
+        found, expected = cast(**given), cast(**given, wide=True)
+        if adds:
+            (found, added), expected = found, expected[0]
+            assert torch.equal(added, x + residual)
+        assert same_bytes(found.data, expected.data) and same_bytes(found.scale, expected.scale)
+
+
 @pytest.mark.parametrize(("name", "layout"), FUSED)
 def test_the_daemon_serves_fused_casts_in_slabs(randn, name, layout):
     x, weight, residual = randn(301, 2048), randn(2048), randn(301, 2048)

@@ -36,6 +36,7 @@ def seconds_of(work):
 def calibrate(source, statistics, windows):
     """The command's seconds, and the most MiB that it took of the GPU."""
     command = [QUANTCTL, "calibrate", source, statistics, f"--tokens={windows * WINDOW}"]
+    statistics.unlink(missing_ok=True)
     environment = os.environ | {"QUANTD_PYTHON": sys.executable}
     free = [free_gpu_bytes()]
 
