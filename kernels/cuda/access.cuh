@@ -79,6 +79,22 @@ __device__ __forceinline__ void StoreAligned(uint8_t* to, Vector vector) {
   }
 }
 
+// For a few bytes whose neighbours other blocks will write. L2 is asked to keep their line, which
+// would otherwise go to memory in pieces.
+template <class Word>
+__device__ __forceinline__ void StoreScattered(uint8_t* to, Word word) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  const uint32_t bits = word;
+  if constexpr (sizeof(Word) == 1) {
+    asm volatile("st.global.L2::cache_hint.u8 [%0], %1, %2;" ::"l"(to), "r"(bits), "l"(policy));
+  } else if constexpr (sizeof(Word) == 2) {
+    asm volatile("st.global.L2::cache_hint.u16 [%0], %1, %2;" ::"l"(to), "r"(bits), "l"(policy));
+  } else {
+    asm volatile("st.global.L2::cache_hint.u32 [%0], %1, %2;" ::"l"(to), "r"(bits), "l"(policy));
+  }
+}
+
 // Begins a copy to shared memory that holds no register. Unless `inside`, it reads nothing and
 // writes zeros.
 template <int kBytes>

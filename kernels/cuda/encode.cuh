@@ -42,9 +42,14 @@ class Encoder {
   static constexpr int kCodeBytes = sizeof(Codes);
   static constexpr int kLanes = F::kRegionColumns / kChunk;
 
+  // With `scatters`, a block has only a few bytes of each line of the scales.
   __device__ __forceinline__ explicit Encoder(const Task& task,
-                                              ScaleLayout layout = ScaleLayout::kPlain)
-      : task_(task), layout_(layout), context_(ContextOf<F>(task)) {
+                                              ScaleLayout layout = ScaleLayout::kPlain,
+                                              bool scatters = false)
+      : task_(task),
+        layout_(layout),
+        scatters_(scatters && !kGeneral),
+        context_(ContextOf<F>(task)) {
     if (!kGeneral) context_.software = false;
   }
 
@@ -121,9 +126,11 @@ class Encoder {
                                              uint32_t column) const {
     uint8_t* to = FindScale<F, kGeneral>(planes(), layout_, row, column);
     if constexpr (sizeof(stored) == 1) {
-      *to = stored;
+      StoreWord(to, stored);
     } else if (NarrowsScales<F>(layout_)) {
-      *to = NarrowScale(stored);
+      StoreWord(to, NarrowScale(stored));
+    } else if (scatters_) {
+      StoreScattered(to, BitsOf(stored));
     } else {
       Store<4, kGeneral>(to, {BitsOf(stored)});
     }
@@ -167,12 +174,18 @@ class Encoder {
         return;
       }
       using Stored = std::conditional_t<kLanes == 1, uint16_t, uint8_t>;
-      *reinterpret_cast<Stored*>(
-          FindScale<F, kGeneral>(planes(), layout_, first.row, first.chunk / kLanes)) = stored;
+      StoreWord<Stored>(FindScale<F, kGeneral>(planes(), layout_, first.row, first.chunk / kLanes),
+                        stored);
     }
   }
 
  private:
+  template <class Word>
+  __device__ __forceinline__ void StoreWord(uint8_t* to, Word word) const {
+    if (scatters_) return StoreScattered(to, word);
+    *reinterpret_cast<Word*>(to) = word;
+  }
+
   template <DType kType, class Function>
   static __device__ __forceinline__ ChunkValues Map(const Chunk<kType>& values, Function function) {
     ChunkValues mapped;
@@ -193,6 +206,7 @@ class Encoder {
 
   const Task& task_;
   const ScaleLayout layout_;
+  const bool scatters_;
   ScaleContext context_;
 };
 

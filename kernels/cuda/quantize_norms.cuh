@@ -137,7 +137,7 @@ struct QuantizeNorms : BodyDefaults {
     const bool pads = chunk < grid.row_chunks.value;
     const Bf16Chunk weights[2] = {Source::LoadWeights(task, At{0, chunk, count}),
                                   Source::LoadWeights(task, At{0, chunk + 1, count})};
-    const Encoder<F, false> encoder(task, task.layout);
+    const Encoder<F, false> encoder(task, task.layout, /*scatters=*/kLanes > 0);
 
 #pragma unroll 1
     for (int turn = 0; turn < kRows && row < grid.padded_rows; ++turn, ++row) {

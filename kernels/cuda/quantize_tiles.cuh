@@ -102,6 +102,8 @@ struct QuantizeTiles : BodyDefaults {
   static constexpr bool kSharesMemory = true;
   static constexpr int kSharedBytes = kSide * kSide * SizeOf(kType);
   static constexpr int kMinBlocks = kType == DType::kF32 ? 3 : 5;
+  // NVFP4 is bound by arithmetic, and gains nothing by the hint.
+  static constexpr bool kScatters = !kHasGlobalScale<F>;
   static constexpr int kRowStep = kThreads / kSideChunks;
   static constexpr int kHeld = kSide / kRowStep;
 
@@ -142,7 +144,7 @@ struct QuantizeTiles : BodyDefaults {
     using At = Position<false>;
     const int chunk = threadIdx.x % 4 * 2;
     if (task.rowwise.data.bytes != nullptr) {
-      const Encoder<F, false> encoder(task, task.layout);
+      const Encoder<F, false> encoder(task, task.layout, kScatters);
 #pragma unroll 1
       for (int row = threadIdx.x / 4; row < kSide; row += kThreads / 4) {
         const Chunk<kType> pair[2] = {tile.GetRow(row, chunk), tile.GetRow(row, chunk + 1)};
@@ -150,7 +152,7 @@ struct QuantizeTiles : BodyDefaults {
         encoder.WritePair(pair, at, {at.row, at.chunk + 1, at.count});
       }
     }
-    const Encoder<F, false, /*kTransposed=*/true> encoder(task, task.layout);
+    const Encoder<F, false, /*kTransposed=*/true> encoder(task, task.layout, kScatters);
     const uint32_t down = tile_row * kSideChunks + chunk;
 #pragma unroll 1
     for (int column = threadIdx.x / 4; column < kSide; column += kThreads / 4) {
@@ -196,12 +198,12 @@ struct QuantizeTiles : BodyDefaults {
     __syncthreads();
     if constexpr (kPairs && !kGeneral) return CastPairs(task, grid, tile, tile_row, tile_column);
     if (task.rowwise.data.bytes != nullptr) {
-      const Encoder<F, kGeneral> encoder(task, task.layout);
+      const Encoder<F, kGeneral> encoder(task, task.layout, kScatters);
 #pragma unroll 2
       for (int i = 0; i < kHeld; ++i) encoder.Write(tile.GetRow(line + i * kRowStep, lane), at(i));
     }
 
-    const Encoder<F, kGeneral, /*kTransposed=*/true> encoder(task, task.layout);
+    const Encoder<F, kGeneral, /*kTransposed=*/true> encoder(task, task.layout, kScatters);
     const uint32_t chunk_down = tile_row * kSideChunks + lane;
     const int count = Min(Max<int>(grid.rows - chunk_down * kChunk, 0), kChunk);
 #pragma unroll 1

@@ -220,6 +220,9 @@ class CudaStream final : public Stream {
                                                  bool as_graph) override {
     QD_RETURN_IF_ERROR(Select());
     QD_ASSIGN_OR_RETURN(Stopwatch stopwatch, Stopwatch::Create());
+    // Earlier kernels may have asked L2 to keep lines of these buffers. Not every GPU has such
+    // lines.
+    if (cudaCtxResetPersistingL2Cache() != cudaSuccess) cudaGetLastError();
     auto replay = std::make_unique<CudaReplay>(device_, stream_.get(), std::move(stopwatch));
     for (const Launch& launch : launches) QD_RETURN_IF_ERROR(replay->Add(launch, software_));
     if (as_graph) QD_RETURN_IF_ERROR(replay->Capture());
