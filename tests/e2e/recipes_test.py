@@ -91,6 +91,32 @@ def test_the_dialects_store_one_range_and_a_norm_cannot_pass_it(dense, tmp_path)
         assert 2688 * scale == pytest.approx(bound)
 
 
+@pytest.mark.parametrize(
+    "first",
+    [
+        *(f"--format={name}" for name in ("fp8-tensor", "fp8-row", "mxfp8", "mxfp4", "nvfp4")),
+        *(f"--format={name}" for name in ("int4", "int4-32")),
+        "--format=fp8-block --dialect=fp8",
+        "--format=nvfp4 --dialect=modelopt",
+    ],
+)
+def test_a_quantized_source_gets_the_input_scales_of_its_values(dense, tmp_path, first):
+    source, small = shutil.copytree(dense, tmp_path / "in"), tmp_path / "small"
+    tensors = load_file(dense / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("proj.weight")]:
+        rows, columns = (torch.linspace(4, 16, size) for size in tensors[name].shape)
+        tensors[name] = (tensors[name] * rows[:, None] * columns).bfloat16()
+    save_file(tensors, source / "model.safetensors")
+    quantctl("quantize", source, small, *first.split())
+    quantctl("dequantize", small, tmp_path / "wide", "--dtype=f32")
+    ranges = []
+    for folder in (small, tmp_path / "wide"):
+        quantctl("quantize", folder, out := tmp_path / f"{folder.name}-out", "--format=nvfp4-w4a4")
+        ranges.append({k: 2688 / v.item() for k, v in read_model(out).items() if "input_g" in k})
+    assert ranges[0] == pytest.approx(ranges[1], rel=1e-5)
+    assert min(v for k, v in ranges[0].items() if "down_proj" in k or "o_proj" in k) > 2 * 2688
+
+
 @pytest.mark.parametrize("dialect", DIALECTS)
 @pytest.mark.parametrize(
     ("name", "factor", "words"),

@@ -8,6 +8,7 @@
 #include "base/status_macros.h"
 #include "client/checkpoint/model/names.h"
 #include "client/checkpoint/plan/statistics.h"
+#include "client/checkpoint/plan/weight_row.h"
 #include "re2/re2.h"
 
 namespace quantd {
@@ -36,17 +37,17 @@ bool FollowsTheNorm(std::string_view leaf) {
 
 // The rows that are sampled are the stored ones. Where those are inputs, a few would be at the
 // mercy of the norm's outliers, so each counts with the norm's mean square.
-absl::StatusOr<float> SampledGain(const WideInput& matrix, std::span<const float> norm) {
-  const bool inputs_first = matrix.layout.transposed_rows != 0;
-  const int64_t rows = matrix.tensor->shape[inputs_first ? 1 : 0];
+absl::StatusOr<float> SampledGain(const Step& matrix, std::span<const float> norm) {
+  const auto* copy = matrix.As<Copy>();
+  const bool inputs_first = copy != nullptr && copy->from.layout.transposed_rows != 0;
+  const int64_t rows = matrix.wide_output().tensor.shape[inputs_first ? 1 : 0];
   double norm_squares = 0, squares = 0;
   for (const float weight : norm) norm_squares += double{weight} * weight;
   for (int64_t i = 0; i < kSampledRows; ++i) {
-    TensorEntry row = *matrix.tensor.entry;
-    row.bytes /= rows;
-    row.offset += rows * i / kSampledRows * std::max(matrix.layout.pitch, row.bytes);
-    QD_ASSIGN_OR_RETURN(const std::vector<float> values,
-                        SourceTensor{matrix.tensor.shard, &row}.ReadFloats());
+    const int64_t row = rows * i / kSampledRows;
+    QD_ASSIGN_OR_RETURN(
+        const std::vector<float> values,
+        copy != nullptr ? ReadRow(copy->from, row) : ReadRow(*matrix.quantized_input(), row));
     for (size_t k = 0; k < values.size(); ++k) {
       const double share = inputs_first ? norm_squares / static_cast<double>(values.size())
                                         : double{norm[k]} * norm[k];
@@ -82,10 +83,7 @@ Ranges::Ranges(const Model& model, const Architecture& architecture,
                 RE2::FullMatch(
                     architecture.table_types().back(),
                     ".*gemma.*|qwen3_(5|next).*|qwen4.*|nemotron|minimax_m3.*|muse_.*|step3p.*")) {
-  for (const Choice& choice : choices) {
-    if (const auto* copy = choice.wide->As<Copy>())
-      weights_.emplace(choice.wide->name, &copy->from);
-  }
+  for (const Choice& choice : choices) weights_.emplace(choice.wide->name, choice.wide);
 }
 
 // Empty unless the layer's block starts with a norm that is known by its name.
@@ -112,16 +110,16 @@ absl::StatusOr<std::vector<float>> Ranges::NormBefore(const Layer& layer) const 
 }
 
 // The usual size of an output of the first of these matrices that is there, from a few of its rows.
-// Zero if none is, unquantized.
+// Zero if none is.
 absl::StatusOr<float> Ranges::Gain(std::string_view parent,
                                    std::span<const std::string_view> leaves,
                                    std::span<const float> norm) const {
   for (const std::string_view leaf : leaves) {
     const auto found = weights_.find(absl::StrCat(parent, ".", leaf, ".weight"));
     if (found == weights_.end()) continue;
-    const SourceTensor& matrix = found->second->tensor;
-    if (WideType(matrix->dtype) && matrix->shape.size() == 2 && matrix->shape[0] >= kSampledRows &&
-        matrix->shape[1] == std::ssize(norm))
+    const TensorEntry& matrix = found->second->wide_output().tensor;
+    if (WideType(matrix.dtype) && matrix.shape.size() == 2 && matrix.shape[0] >= kSampledRows &&
+        matrix.shape[1] == std::ssize(norm))
       return SampledGain(*found->second, norm);
   }
   return 0.0F;

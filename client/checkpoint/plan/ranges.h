@@ -44,8 +44,8 @@ class Ranges {
   const Statistics* statistics_;
   // Whether the model's norms multiply by 1 + w.
   const bool plus_one_;
-  // The unquantized weights by name, with those of each expert in a stack.
-  std::map<std::string_view, const WideInput*> weights_;
+  // The step that would write each weight unquantized, and each expert of a stack.
+  std::map<std::string_view, const Step*> weights_;
   std::map<std::pair<const Layer*, bool>, float> known_;
 };
 
