@@ -8,15 +8,21 @@ _LEAST_LAUNCHES, _MOST_COPIES = 8, 256
 
 
 def seconds_in_a_graph(function, *arguments):
-    """The median of ten replays. Inputs and outputs rotate over three times the L2 cache."""
+    """Inputs and outputs rotate over three times the L2 cache."""
     cache = torch.cuda.get_device_properties(0).L2_cache_size
     copies = min(-(-3 * cache // arguments[0].nbytes), _MOST_COPIES)
     inputs = [(arguments[0].clone(), *arguments[1:]) for _ in range(copies)]
+    return seconds_of_a_launch(function, inputs, -(-_LEAST_LAUNCHES // copies) * copies)
+
+
+def seconds_of_a_launch(function, inputs, launches):
+    """The median of ten replays of a graph whose launches take `inputs` in turn."""
     function(*inputs[0])
-    launches = -(-_LEAST_LAUNCHES // copies) * copies
+    copies = len(inputs)
     graph, outputs = torch.cuda.CUDAGraph(), [None] * copies
     with torch.cuda.graph(graph):
         for launch in range(launches):
+            # Holding the last round's outputs makes them rotate too.
             outputs[launch % copies] = function(*inputs[launch % copies])
     samples = []
     for _ in range(11):

@@ -20,7 +20,7 @@ from functools import partial
 
 import torch
 
-from tests.performance.graphs import fp8_by_row
+from tests.performance.graphs import fp8_by_row, seconds_of_a_launch
 from tests.support.programs import Daemon, quantctl_json
 
 
@@ -137,21 +137,7 @@ def time_on_cpu(peer, values, _):
 def time_on_gpu(peer, values, ours):
     copies = round(ours["footprint_bytes"] / ours["bytes"])
     inputs = [peer.prepare(values.clone()) for _ in range(copies)]
-    peer.run(*inputs[0])
-    graph, outputs = torch.cuda.CUDAGraph(), [None] * copies
-    with torch.cuda.graph(graph):
-        for launch in range(ours["launches_per_sample"]):
-            # Holding the last round's outputs makes them rotate too.
-            outputs[launch % copies] = peer.run(*inputs[launch % copies])
-    samples = []
-    for _ in range(11):
-        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        graph.replay()
-        stop.record()
-        stop.synchronize()
-        samples.append(start.elapsed_time(stop) / 1e3 / ours["launches_per_sample"])
-    return statistics.median(samples[1:])
+    return seconds_of_a_launch(peer.run, inputs, ours["launches_per_sample"])
 
 
 def compare(daemon, peers, rows, columns):
