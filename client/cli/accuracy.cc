@@ -8,10 +8,10 @@
 
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
-#include "client/checkpoint/run/target_path.h"
+#include "client/checkpoint/output/target_path.h"
 #include "client/cli/commands.h"
-#include "client/cli/model_runs.h"
-#include "client/cli/source.h"
+#include "client/checkpoint/calibration/worker.h"
+#include "client/checkpoint/job/source.h"
 
 namespace quantd {
 namespace {

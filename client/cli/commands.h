@@ -9,7 +9,7 @@
 
 #include "absl/status/status.h"
 #include "client/bench/catalog.h"
-#include "client/checkpoint/plan/target.h"
+#include "client/checkpoint/choose/target.h"
 #include "client/cli/daemons.h"
 
 namespace quantd {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/cli/subprocess.h"
+#include "base/subprocess.h"
 #include "client/client.h"
 
 namespace quantd {

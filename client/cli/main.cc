@@ -7,7 +7,7 @@
 #include "base/rows.h"
 #include "base/status_macros.h"
 #include "base/version.h"
-#include "client/checkpoint/bucket/mirror.h"
+#include "client/checkpoint/storage/mirror.h"
 #include "client/cli/commands.h"
 #include "client/roofline/catalog.h"
 #include "kernels/names.h"

@@ -1,4 +1,4 @@
-#include "client/checkpoint/plan/verify.h"
+#include "client/checkpoint/verify/verify.h"
 
 #include <algorithm>
 #include <iostream>
@@ -6,12 +6,12 @@
 #include "absl/strings/str_format.h"
 #include "base/printable.h"
 #include "base/status_macros.h"
-#include "client/checkpoint/bucket/mirror.h"
-#include "client/checkpoint/run/pipeline.h"
+#include "client/checkpoint/storage/mirror.h"
+#include "client/checkpoint/output/pipeline.h"
 #include "client/cli/commands.h"
 #include "client/cli/progress.h"
-#include "client/cli/source.h"
-#include "client/cli/summary.h"
+#include "client/checkpoint/job/source.h"
+#include "client/checkpoint/job/summary.h"
 
 namespace quantd {
 namespace {

@@ -3,9 +3,9 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
-#include "client/checkpoint/plan/fingerprint.h"
-#include "client/checkpoint/plan/planner.h"
-#include "client/checkpoint/plan/verify.h"
+#include "client/checkpoint/steps/fingerprint.h"
+#include "client/checkpoint/quantize/planner.h"
+#include "client/checkpoint/verify/verify.h"
 #include "kernels/names.h"
 #include "tests/fuzz/targets.h"
 

@@ -1,0 +1,103 @@
+#include "client/checkpoint/calibration/listing.h"
+
+#include "absl/strings/strip.h"
+#include "base/status_macros.h"
+#include "client/checkpoint/model/names.h"
+#include "client/checkpoint/steps/experts.h"
+#include "client/checkpoint/choose/layers.h"
+#include "client/checkpoint/steps/modules.h"
+#include "client/checkpoint/quantize/planner.h"
+#include "client/checkpoint/calibration/ranges.h"
+
+namespace quantd {
+namespace {
+
+Json Stored(const SourceTensor& tensor) {
+  return {{"file", tensor.shard->file.path()},
+          {"offset", tensor->offset},
+          {"bytes", tensor->bytes},
+          {"dtype", tensor->dtype},
+          {"shape", tensor->shape}};
+}
+
+float Multiplier(const Cast& cast, float stored) {
+  return cast.options.global_scale_divides ? 1 / stored : stored;
+}
+
+Json Piece(const Step& step) {
+  const WideOutput& to = step.wide_output();
+  Json piece = {{"offset", to.offset},
+                {"pitch", to.layout.pitch},
+                {"transposed_rows", to.layout.transposed_rows}};
+  const QuantizedInput* input = step.quantized_input();
+  if (input == nullptr) {
+    piece["data"] = Stored(step.As<Copy>()->from.tensor);
+    return piece;
+  }
+  const Cast& cast = input->cast;
+  piece.update({{"data", Stored(input->data)},
+                {"scale", Stored(input->scale)},
+                {"format", cast.kernel.format->name},
+                {"shape", {cast.window.rows, cast.window.columns}}});
+  if (cast.options.global_scale)
+    piece["global_scale"] = Multiplier(cast, *cast.options.global_scale);
+  return piece;
+}
+
+// The cast that an engine gives a quantized layer's inputs. Null for none.
+absl::StatusOr<Json> Activations(const Step& step, const Declared& declared) {
+  const QuantizedInput& input = *step.quantized_input();
+  const auto [format, inputs] = declared.scheme_of(std::string(ModuleOf(step.name)));
+  if (inputs == Inputs::kWide) return Json();
+  if (inputs == Inputs::kDynamicByTensor) return Json{{"format", Fp8Tensor::kName}};
+  if (inputs == Inputs::kDynamic) {
+    const std::string_view by = format.is<Fp8Block>() ? Fp8Group::kName : Fp8Row::kName;
+    return Json{{"format", format->fp8() ? by : format->name}};
+  }
+  if (!input.input_scale) return Invalid(ModuleOf(step.name), " has no sound input scale");
+  return Json{{"format", format.is<NvFp4>() ? "nvfp4:subnormal" : Fp8Tensor::kName},
+              {"scale", Multiplier(input.cast, *input.input_scale)}};
+}
+
+}  // namespace
+
+absl::StatusOr<Json> ListWeights(const Model& model) {
+  if (Member(model.config, "model_type").is_null())
+    return Invalid(model.path.native(),
+                   " has no config.json with a model_type, so it cannot be run");
+  QD_ASSIGN_OR_RETURN(const Plan plan, PlanUnquantized(model));
+  const Declared declared = ReadDeclared(model).value_or(Declared{});
+  const Architecture architecture(model);
+  LayerList layers(architecture);
+  Json tensors = Json::object();
+  for (const Step& step : plan.steps) {
+    const TensorEntry& tensor = step.wide_output().tensor;
+    Json& listed = tensors[tensor.name];
+    if (listed.is_null()) {
+      const ModuleInfo info = InfoOf(architecture, tensor);
+      layers.Add(tensor, info, std::nullopt);
+      const std::string_view leaf = LeafOf(absl::StripSuffix(tensor.name, ".weight"));
+      listed = {{"dtype", tensor.dtype},
+                {"shape", tensor.shape},
+                {"linear", info.kind == Kind::kLinear || info.kind == Kind::kGate ||
+                               info.kind == Kind::kStack},
+                {"experts", HolderOf(tensor, info)},
+                {"inner", IsDownProjection(info.holds.empty() ? leaf : info.holds)}};
+    }
+    Json& piece = listed["pieces"].emplace_back(Piece(step));
+    if (step.quantized_input() != nullptr) {
+      QD_ASSIGN_OR_RETURN(piece["activations"], Activations(step, declared));
+    }
+  }
+  Json caches = Json::object();
+  for (const std::string& module : CachingModules(model, std::move(layers).Finish())) {
+    Json& scales = caches[module] = Json::array();
+    for (size_t side = 0; side < 2 && declared.kv_cache; ++side)
+      scales.push_back(
+          ReadScalar(model, absl::StrCat(module, declared.dialect->kv_scales[side])).value_or(1));
+  }
+  return Json{
+      {"folder", std::filesystem::absolute(model.path)}, {"tensors", tensors}, {"caches", caches}};
+}
+
+}  // namespace quantd

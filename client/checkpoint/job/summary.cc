@@ -1,0 +1,227 @@
+#include "client/checkpoint/job/summary.h"
+
+#include <algorithm>
+#include <cmath>
+#include <iostream>
+#include <map>
+
+#include "absl/strings/str_format.h"
+#include "base/printable.h"
+#include "client/cli/progress.h"
+#include "kernels/names.h"
+
+namespace quantd {
+namespace {
+
+constexpr int kReportVersion = 1;
+
+std::string Size(int64_t bytes) { return FormatBytes(static_cast<double>(bytes)); }
+
+bool Calibrated(const Step& step) { return step.Quantizes() && step.cast()->kernel.calibrated; }
+
+std::string Fate(const Step& step) {
+  const std::string_view reason = TextOf(step.reason);
+  if (const auto* pass = step.As<Pass>()) {
+    return pass->converts() ? "converted from mxfp4 to nvfp4"
+                            : absl::StrCat("kept in ", pass->format->name, ": ", reason);
+  }
+  if (step.cast() == nullptr) return absl::StrCat("kept: ", reason);
+  if (!step.Quantizes() && !reason.empty()) return absl::StrCat("dequantized and kept: ", reason);
+  return absl::StrCat(
+      step.Quantizes() ? "quantized to " : "dequantized from ", NameOf(step.cast()->kernel.format),
+      Calibrated(step) && step.cast()->kernel.format->calibrates() ? ", with statistics" : "");
+}
+
+std::string_view Way(bool shared) { return shared ? "shared files" : "messages"; }
+
+std::string ListSteps(const Plan& plan) {
+  std::string text;
+  for (const Step& step : plan.steps) {
+    absl::StrAppend(&text, Printable(step.name), "  ", Fate(step),
+                    step.fused_set().empty() ? "" : ", fused in ", Printable(step.fused_set()),
+                    "\n");
+  }
+  return text + "\n";
+}
+
+std::string TallyFates(const Plan& plan) {
+  struct Tally {
+    int64_t tensors = 0, bytes = 0;
+    std::string_view example;
+  };
+  // Casts sort before what is kept.
+  std::map<std::pair<bool, std::string>, Tally> tallies;
+  for (const Step& step : plan.steps) {
+    Tally& tally = tallies[{step.cast() == nullptr, Fate(step)}];
+    if (tally.tensors++ == 0 && step.cast() == nullptr) tally.example = step.name;
+    tally.bytes += step.InputBytes();
+  }
+  std::string text;
+  const auto total = static_cast<double>(std::max<int64_t>(plan.InputBytes(), 1));
+  for (const auto& [fate, tally] : tallies) {
+    absl::StrAppendFormat(&text, "  %5d %-7s %8s %5.1f%%  %s", tally.tensors,
+                          tally.tensors == 1 ? "tensor" : "tensors", Size(tally.bytes),
+                          100 * static_cast<double>(tally.bytes) / total, fate.second);
+    absl::StrAppend(&text,
+                    tally.example.empty() ? ""
+                                          : absl::StrCat(" (", Printable(tally.example),
+                                                         tally.tensors > 1 ? ", ...)" : ")"),
+                    "\n");
+  }
+  return text;
+}
+
+std::string TallyRoles(const Plan& plan) {
+  std::string text;
+  for (const auto& [key, share] : plan.roles) {
+    absl::StrAppendFormat(&text, "Role:   %-14s %-10s %8s from %s\n", NameOf(key.first), key.second,
+                          Size(share.output_bytes), Size(share.input_bytes));
+  }
+  return text;
+}
+
+Config TargetAsJson(const Target& target, const Plan& plan) {
+  Config json = {{"dialect", target.dialect->name},
+                 {"format", target.usual.Text()},
+                 {"settings", Config::array()}};
+  if (!target.flags.recipe.empty()) json["recipe"] = target.flags.recipe;
+  if (target.kv_cache()) json["kv_cache"] = target.flags.kv_cache;
+  for (const auto& [selector, wish] : target.settings)
+    json["settings"].push_back({{"selector", selector}, {"scheme", wish.Text()}});
+  for (const auto& [key, share] : plan.roles) {
+    json["roles"].push_back({{"role", NameOf(key.first)},
+                             {"scheme", key.second},
+                             {"tensors", share.tensors},
+                             {"input_bytes", share.input_bytes},
+                             {"output_bytes", share.output_bytes}});
+  }
+  return json;
+}
+
+}  // namespace
+
+void Warn(std::string_view text) { std::cerr << "quantctl: warning: " << Printable(text) << '\n'; }
+
+std::string DescribeError(const Plan& plan, const std::vector<CastError>& errors) {
+  CastError total;
+  for (const CastError& error : errors) total += error;
+  if (total.noise == 0) return "";
+  const auto worst = std::ranges::min_element(errors, {}, &CastError::SqnrDb);
+  return absl::StrFormat(
+      "Noise:  SQNR %.1f dB%s; the worst is %s, at %.1f dB\n", total.SqnrDb(),
+      std::ranges::any_of(plan.steps, Calibrated) ? " in the layers' outputs" : "",
+      Printable(plan.steps[worst - errors.begin()].name), worst->SqnrDb());
+}
+
+// JSON has no infinity, so the SQNR is null at both ends.
+Config ErrorAsJson(const CastError& error) {
+  Config json = {{"sqnr_db", error.SqnrDb()}, {"worst_error", error.worst}};
+  if (error.noise == 0) json["lossless"] = true;
+  if (std::isinf(error.noise)) json["overflows"] = true;
+  return json;
+}
+
+std::string DescribeVerdicts(const Plan& plan) {
+  std::string text;
+  for (const std::string& adaptation : plan.adaptations)
+    absl::StrAppend(&text, "Adapted: ", Printable(adaptation), "\n");
+  for (const Verdict& verdict : plan.verdicts)
+    absl::StrAppend(&text, "Loader: ", Printable(verdict.AsText()), "\n");
+  return text;
+}
+
+void Summary::WarnOfOverflows() {
+  for (size_t i = 0; outcome && i < plan.steps.size(); ++i) {
+    if (!outcome->results[i].value_or(StepResult{}).overflows) continue;
+    Warn(plan.warnings.emplace_back(absl::StrCat(
+        "tensor ", plan.steps[i].name,
+        plan.steps[i].Quantizes()
+            ? " has values that round past the largest of its type, and overflow if a loader "
+              "restores them to it"
+            : " has values that overflow its type, and saturate at the largest")));
+  }
+}
+
+std::vector<std::string> Summary::Nonfinite() const {
+  std::vector<std::string> names;
+  for (size_t i = 0; outcome && i < plan.steps.size(); ++i) {
+    if (outcome->results[i].value_or(StepResult{}).nonfinite) names.push_back(plan.steps[i].name);
+  }
+  return names;
+}
+
+std::string Summary::AsText() const {
+  const size_t files = plan.Files().size();
+  if (outcome && part && !outcome->published) {
+    return absl::StrFormat("Part %d/%d wrote %d of the %d files; %s %s\n", part->index, part->count,
+                           outcome->written_files, files, destination,
+                           outcome->complete ? "is complete" : "appears when every part is done");
+  }
+  std::string text = outcome ? "Wrote " : ListSteps(plan) + "Would write ";
+  absl::StrAppendFormat(&text, "%s: %s from %s, in %d %s\n%s", destination,
+                        Size(plan.OutputBytes()), Size(plan.InputBytes()), files,
+                        files == 1 ? "file" : "files", TallyFates(plan));
+  text += TallyRoles(plan) + DescribeVerdicts(plan);
+  if (hub) absl::StrAppend(&text, "Source: ", hub->id, " at ", hub->commit, "\n");
+  if (!outcome) return text;
+  if (outcome->resumed_files > 0)
+    absl::StrAppend(&text, "Resumed: ", outcome->resumed_files,
+                    " of the files were finished already\n");
+  std::vector<CastError> errors;
+  errors.reserve(outcome->results.size());
+  for (const auto& result : outcome->results) errors.push_back(result.value_or(StepResult{}).error);
+  absl::StrAppend(&text, DescribeError(plan, errors));
+  absl::StrAppendFormat(&text, "Device: %s\nTime:   %.2f s; read through %s, written through %s\n",
+                        devices, seconds, Way(outcome->shared_input), Way(outcome->shared_output));
+  return text;
+}
+
+std::string Summary::AsJson() const {
+  Config json = {{"version", kReportVersion},
+                 {"destination", destination},
+                 {"dry_run", !outcome},
+                 {"input_bytes", plan.InputBytes()},
+                 {"output_bytes", plan.OutputBytes()},
+                 {"files", plan.Files().size()},
+                 {"warnings", plan.warnings}};
+  if (hub) json["source"] = {{"id", hub->id}, {"commit", hub->commit}};
+  if (target) json.update(TargetAsJson(*target, plan));
+  if (!plan.verdicts.empty())
+    json.update({{"loaders", quantd::AsJson(plan.verdicts)}, {"adaptations", plan.adaptations}});
+  if (outcome) {
+    json.update({{"devices", devices},
+                 {"seconds", seconds},
+                 {"shared_input", outcome->shared_input},
+                 {"shared_output", outcome->shared_output},
+                 {"complete", outcome->complete},
+                 {"published", outcome->published},
+                 {"written_files", outcome->written_files},
+                 {"resumed_files", outcome->resumed_files},
+                 {"nonfinite", Nonfinite()}});
+  }
+  Config& tensors = json["tensors"] = Config::array();
+  for (size_t i = 0; i < plan.steps.size(); ++i) {
+    const Step& step = plan.steps[i];
+    const Cast* cast = step.cast();
+    Config& row =
+        tensors.emplace_back(Config{{"name", step.name},
+                                    {"action", cast == nullptr ? "keep" : NameOf(cast->kernel.op)},
+                                    {"input_bytes", step.InputBytes()},
+                                    {"output_bytes", step.OutputBytes()}});
+    if (step.reason != Reason::kNone) row["reason"] = TextOf(step.reason);
+    const auto* pass = step.As<Pass>();
+    if (pass != nullptr) row["format"] = pass->format->name;
+    if (cast != nullptr) row["format"] = NameOf(cast->kernel.format);
+    if (pass != nullptr && pass->converts()) row["action"] = "convert";
+    if (Calibrated(step)) row["statistics"] = true;
+    if (!step.fused_set().empty()) row["fused_set"] = step.fused_set();
+    if (!outcome || !outcome->results[i]) continue;
+    const StepResult& result = *outcome->results[i];
+    if (plan.weights && (step.Quantizes() || pass != nullptr))
+      row.update(ErrorAsJson(result.error));
+    if (result.overflows) row["overflows"] = true;
+  }
+  return Dump(json);
+}
+
+}  // namespace quantd

@@ -1,0 +1,15 @@
+// The output's model card.
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "client/checkpoint/choose/target.h"
+
+namespace quantd {
+
+// The source's card, with its metadata and a paragraph that say how it was quantized. Empty if the
+// source is not from the Hub and has no card with metadata.
+absl::StatusOr<std::string> CardFor(const Model& source, const Request& request);
+
+}  // namespace quantd

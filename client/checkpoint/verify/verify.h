@@ -1,0 +1,27 @@
+// Looks for the faults that let a quantized checkpoint load without complaint and give wrong
+// weights.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/checkpoint/steps/plan.h"
+#include "client/checkpoint/choose/target.h"
+
+namespace quantd {
+
+struct Findings {
+  // A line each. Empty if the checkpoint is sound.
+  std::vector<std::string> faults;
+  // A step for each quantized weight, which is a comparison if there are originals. Its verdicts
+  // take no account of `faults`.
+  Plan weights;
+};
+
+// Reads the headers, the config, every scale and FP8 code, and with `originals`, which may be null,
+// the kept tensors.
+absl::StatusOr<Findings> Verify(const Model& model, const Model* originals,
+                                const Audience& audience = {});
+
+}  // namespace quantd
