@@ -1,6 +1,9 @@
 """The pure client as pip builds it, and the wheel that holds the programs too."""
 
+import importlib.metadata
+import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +13,8 @@ from pathlib import Path
 from tests.support.hub import ID, Hub
 from tests.support.models import read_model, weight, write_model
 
+# What auditwheel adds to a library's name.
+HASH = re.compile(r"-[0-9a-f]{8}(?=\.so)")
 USE_ALL = """
 import importlib.metadata, sys
 import grpc, quantd, quantd.ops, torch
@@ -63,7 +68,30 @@ def test_the_whole_wheel_does_the_main_job_with_nothing_on_the_path(tmp_path):
 
     glibc = ("libc.", "libm.", "libdl.", "librt.", "libpthread.", "libresolv.", "ld-linux")
     (package,) = tmp_path.glob("venv/lib/*/site-packages/quantd")
+    libraries = package.with_name("quantd.libs")
     for path in [*package.glob("bin/*"), package / "libquantd_ops.so"]:
         for line in subprocess.check_output(["ldd", path], env={}, text=True).splitlines():
-            own = "-quantd.so" in line and str(package) in line
+            own = HASH.search(line) and Path(line.split()[2]).resolve().parent == libraries
             assert "=>" not in line or own or line.strip().startswith(glibc), line
+
+    (info,) = package.parent.glob("quantd-*.dist-info")
+    metadata = importlib.metadata.Distribution.at(info).metadata
+    assert wheel.endswith(b"-py3-none-manylinux_2_28_x86_64.whl")
+    assert re.findall("Root-Is-Purelib: (.*)", (info / "WHEEL").read_text()) == ["false"]
+    assert os.path.getsize(wheel) < 100e6
+    assert "huggingface-hub>=1.0" in [
+        requirement.replace("_", "-") for requirement in metadata.get_all("Requires-Dist")
+    ]
+    assert "License-Expression" not in metadata and "License" not in metadata
+    index = json.loads((info / "licenses/notices/index.json").read_text())
+    covered = {name for one in index.values() for name in one["bundled"]}
+    assert covered == {HASH.sub("", path.name) for path in libraries.iterdir()}
+    assert all(one["texts"] for one in index.values())
+    texts = {f"notices/{path}" for one in index.values() for path in one["texts"]}
+    assert {*metadata.get_all("License-File")} == {
+        "LICENSE",
+        "NOTICE",
+        "notices/index.json",
+        *texts,
+    }
+    assert all((info / "licenses" / path).read_bytes().strip() for path in texts)

@@ -1,88 +1,87 @@
-"""make_wheel.py PACKAGE FOLDER PATCHELF: makes a wheel of the tree that package.sh has staged."""
+"""make_wheel.py PACKAGE FOLDER: makes a wheel of the tree that package.sh has staged.
+
+Hatchling builds it, and auditwheel adds the libraries. patchelf must be on the PATH.
+"""
 
 import shutil
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
-import tomllib
+import tomlkit
 
 _PROJECT = Path("client/python")
-_TAG = "py3-none-manylinux_2_28_x86_64"
+_PLATFORM = "manylinux_2_28_x86_64"
 _COMMANDS = "quantctl", "quantd"
+# Older versions honour only the last --exclude.
 _FOR_THE_PROGRAMS = "huggingface_hub>=1.0"
+# auditwheel leaves a library of one of these names to the host.
+_RUNTIMES = "libgcc_s.so.1", "libstdc++.so.6", "libz.so.1"
 
 
-def _own_name(library: str) -> str:
-    return library.replace(".so", "-quantd.so", 1)
+def _make_runtimes_private(package: Path) -> None:
+    """Lets auditwheel bundle the SDK's libstdc++, which is newer than the platform's.
 
-
-def _rename_versions(path: Path) -> None:
-    """Makes the symbol versions of the bundled libstdc++ private, as its file's name is.
-
-    auditwheel takes any need of GLIBCXX or CXXABI for a need of the host's library, whichever file
-    meets it. Each new name has the length and the ELF hash of the old, so no table changes.
+    It takes any need of GLIBCXX or CXXABI for a need of the host's library, whichever file meets
+    it. Each new version has the length and the ELF hash of the old, so no table changes.
     """
-    content = path.read_bytes().replace(b"GLIBCXX_3.4", b"GKYBCXX_3.4")
-    path.write_bytes(content.replace(b"CXXABI_1.3", b"DHXABI_1.3"))
+    binaries = [*package.glob("bin/*"), *package.glob("lib/*")]
+    renames = []
+    for name in _RUNTIMES:
+        (package / "lib" / f"private-{name}").symlink_to(name)
+        renames += ["--replace-needed", name, f"private-{name}"]
+    for path in binaries:
+        subprocess.run(["patchelf", *renames, path], check=True)
+        content = path.read_bytes().replace(b"GLIBCXX_3.4", b"GKYBCXX_3.4")
+        path.write_bytes(content.replace(b"CXXABI_1.3", b"DHXABI_1.3"))
 
 
-def _bundle(package: Path, site: Path, patchelf: str) -> None:
-    """Under names of their own, so that no LD_LIBRARY_PATH puts others in their place."""
-    (site / "quantd/libquantd_ops.so").unlink()
-    shutil.move(package / "lib/libquantd_ops.so", site / "quantd")
-    subprocess.run([patchelf, "--remove-rpath", site / "quantd/libquantd_ops.so"], check=True)
-    names = sorted(path.name for path in (package / "lib").iterdir())
-    renames = [word for name in names for word in ("--replace-needed", name, _own_name(name))]
-    for name in names:
-        path = (package / "lib" / name).rename(package / "lib" / _own_name(name))
-        subprocess.run([patchelf, "--set-soname", path.name, path], check=True)
-    for folder in ("bin", "lib"):
-        for path in (package / folder).iterdir():
-            subprocess.run([patchelf, *renames, path], check=True)
-            _rename_versions(path)
-        shutil.move(package / folder, site / "quantd")
-
-
-def _metadata(project: dict[str, Any], version: str) -> str:
-    fields = [
-        ("Metadata-Version", "2.4"),
-        ("Name", project["name"]),
-        ("Version", version),
-        ("Summary", project["description"]),
-        ("License-Expression", project["license"]),
-        ("License-File", "LICENSE"),
-        ("License-File", "NOTICE"),
-        ("Requires-Python", project["requires-python"]),
-        ("Description-Content-Type", "text/markdown"),
-        *(("Requires-Dist", one) for one in [*project["dependencies"], _FOR_THE_PROGRAMS]),
+def _describe(package: Path) -> None:
+    """As the pure client is described, with what the programs add."""
+    project = tomlkit.loads((_PROJECT / "pyproject.toml").read_text()).unwrap()["project"]
+    # An expression would have to cover the libraries too, and conda's labels for them are inexact.
+    del project["dynamic"], project["license"]
+    project["version"] = (_PROJECT / "VERSION").read_text().strip()
+    project["readme"] = Path(shutil.copyfile("README.md", package / "README.md")).name
+    # Hatchling's patterns do not recurse.
+    notices = [
+        str(one.relative_to(package)) for one in package.glob("notices/**/*") if one.is_file()
     ]
-    for extra, needs in project["optional-dependencies"].items():
-        fields.append(("Provides-Extra", extra))
-        fields += [("Requires-Dist", f'{one}; extra == "{extra}"') for one in needs]
-    head = "".join(f"{name}: {value}\n" for name, value in fields)
-    return f"{head}\n{Path('README.md').read_text(encoding='utf-8')}"
+    project["license-files"] = ["LICENSE", "NOTICE", *notices]
+    project["dependencies"].append(_FOR_THE_PROGRAMS)
+    project["scripts"] = {name: f"quantd._programs:{name}" for name in _COMMANDS}
+    shutil.copyfile("tools/pip/hatch_build.py", package / "hatch_build.py")
+    wheel = {
+        "core-metadata-version": "2.4",
+        "hooks": {"custom": {}},
+        "ignore-vcs": True,
+        "packages": ["python/quantd"],
+    }
+    settings = {"project": project, "tool": {"hatch": {"build": {"targets": {"wheel": wheel}}}}}
+    (package / "pyproject.toml").write_text(tomlkit.dumps(settings), encoding="utf-8")
 
 
-def main(package: Path, folder: Path, patchelf: str) -> None:
-    site, version = package / "python", (_PROJECT / "VERSION").read_text().strip()
-    _bundle(package, site, patchelf)
-    info = site / f"quantd-{version}.dist-info"
-    (info / "licenses").mkdir(parents=True)
-    for name in ("LICENSE", "NOTICE"):
-        shutil.move(package / name, info / "licenses")
-    project = tomllib.loads((_PROJECT / "pyproject.toml").read_text())["project"]
-    (info / "METADATA").write_text(_metadata(project, version), encoding="utf-8")
-    (info / "WHEEL").write_text(
-        f"Wheel-Version: 1.0\nGenerator: quantd\nRoot-Is-Purelib: false\nTag: {_TAG}\n"
-    )
-    commands = "".join(f"{name} = quantd._programs:{name}\n" for name in _COMMANDS)
-    (info / "entry_points.txt").write_text(f"[console_scripts]\n{commands}")
-    pack = [sys.executable, "-I", "-m", "wheel", "pack", "--dest-dir", str(folder), str(site)]
-    subprocess.run(pack, check=True, stdout=subprocess.DEVNULL)
-    print(folder / f"quantd-{version}-{_TAG}.whl")
+def _run(package: Path, module: str, *arguments: str | Path) -> None:
+    command = [sys.executable, "-I", "-m", module, *arguments]
+    subprocess.run(command, cwd=package, stdout=sys.stderr, check=True)
+
+
+def main(package: Path, folder: Path) -> None:
+    site = package / "python/quantd"
+    library = (package / "lib/libquantd_ops.so").replace(site / "libquantd_ops.so")
+    _make_runtimes_private(package)
+    (package / "bin").rename(site / "bin")
+    subprocess.run(["patchelf", "--remove-rpath", library], check=True)
+    # auditwheel finds the libraries by this path, and then replaces it.
+    search = ["--force-rpath", "--set-rpath", str(package / "lib")]
+    subprocess.run(["patchelf", *search, *site.glob("bin/*")], check=True)
+    _describe(package)
+    _run(package, "hatchling", "build", "--target=wheel", "--directory=built")
+    (built,) = package.glob("built/*.whl")
+    _run(package, "auditwheel", "repair", f"--plat={_PLATFORM}", "--only-plat", "-w", "done", built)
+    (wheel,) = package.glob("done/*.whl")
+    print(shutil.move(wheel, folder / wheel.name))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])
+    main(Path(sys.argv[1]), Path(sys.argv[2]))

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Writes a relocatable archive, or a wheel, to FOLDER (default dist): the programs, the in-process
-# library with its Python package, and the SDK libraries that they load. It needs only glibc 2.28
-# from the host. Run it through Bazel; see BUILD.bazel.
+# library with its Python package, the SDK libraries that they load, and those libraries' notices.
+# It needs only glibc 2.28 from the host. Run it through Bazel; see BUILD.bazel.
 set -euo pipefail
 
 out=${1:-dist}
@@ -24,22 +24,29 @@ read -ra programs <<<"$PACKAGE_PROGRAMS"
 for program in "${programs[@]}"; do
   add "$program" "$root/bin/${program##*/}"
 done
-ldd "${programs[@]}" | awk -v sdk="$sdk/" 'index($3, sdk) == 1 { print $3 }' | sort -u |
-  while read -r library; do add "$library" "$root/lib/${library##*/}"; done
+ldd "${programs[@]}" | awk -v sdk="$sdk/" 'index($3, sdk) == 1 { print $3 }' | sort -u >"$stage/list"
+mapfile -t bundled <"$stage/list"
+for library in "${bundled[@]}"; do
+  add "$library" "$root/lib/${library##*/}"
+done
+if [[ -z ${PACKAGE_WHEEL:-} ]]; then
+  # For an image whose base has no certificates.
+  install -D -m 644 -t "$root/share" "$sdk/ssl/cacert.pem"
+  bundled+=("$sdk/ssl/cacert.pem")
+fi
+../hub/python -I tools/notices.py "$root/notices" "$sdk" ../sdk/nvml_include/nvml.h "${bundled[@]}"
 
 read -ra files <<<"LICENSE NOTICE ${PACKAGE_FILES:-}"
 cp --dereference --parents "${files[@]}" "$root"
 install -D -m 644 kernels/c/quantd.h "$root/include/quantd.h"
 install -D -m 644 -t "$root/python/quantd" client/python/src/quantd/*.{py,binpb,typed}
 install -D -m 644 -t "$root/python/quantd/_model" client/python/src/quantd/_model/*.{py,txt}
-# For an image whose base has no certificates.
-install -D -m 644 -t "$root/share" "$sdk/ssl/cacert.pem"
 add client/python/src/quantd/libquantd_ops.so "$root/lib/libquantd_ops.so"
 ln -s ../../lib/libquantd_ops.so "$root/python/quantd"
 chmod -R u+w "$root"
 
 if [[ -n ${PACKAGE_WHEEL:-} ]]; then
-  ../hub/python -I tools/make_wheel.py "$root" "$out" "$patchelf"
+  PATH=$sdk/bin:$PATH ../hub/python -I tools/make_wheel.py "$root" "$out"
   exit
 fi
 archive=$out/$PACKAGE_NAME-$("$root/bin/quantd" --version | cut -d' ' -f2)-linux-x86_64.tar.gz
