@@ -1,6 +1,7 @@
 """CUDA IPC between this process and a daemon. Every test needs a GPU."""
 
 import os
+import signal
 import subprocess
 import sys
 import warnings
@@ -12,6 +13,7 @@ import quantd
 from quantd import _cuda
 from quantd._credentials import Credentials
 from quantd._wire import Channels, pb
+from tests.support.gpu_memory import charges
 from tests.support.models import same_bytes, weight
 from tests.support.programs import wait_for
 
@@ -28,20 +30,22 @@ def client(gpu, daemon):
 def test_views_into_one_allocation_give_the_bytes_of_a_copy(client, daemon):
     block = weight(512, 1024).cuda()
     views = [block[128:384], block[:64, 130:258], block.flatten()[1 : 1 + 96 * 128].view(96, 128)]
-    for form in client.info().formats:
+    formats = client.info().formats
+    assert len(formats) == 13
+    for form in formats:
         options = {"orientation": "both"} if form.transposes else {}
         copied = client.quantize([view.cpu() for view in views], form.name, **options)
         sent = daemon.metric("quantd_transfer_bytes_total", transport="message")
         shared = client.quantize(views, form.name, **options)
         restored = client.dequantize(shared)
-        assert daemon.metric("quantd_transfer_bytes_total", transport="message") == sent
+        assert daemon.metric("quantd_transfer_bytes_total", transport="message") == sent > 0
         for ours, expected in zip(shared, copied, strict=True):
             for part in ("data", "scale", "global_scale", "transposed_data", "transposed_scale"):
-                found = getattr(ours, part)
-                assert found is None or (
-                    found.is_cuda and same_bytes(found, getattr(expected, part))
-                )
-        assert all(map(same_bytes, restored, client.dequantize(copied)))
+                found, wanted = getattr(ours, part), getattr(expected, part)
+                assert (found is None) == (wanted is None), (form.name, part)
+                assert found is None or (found.is_cuda and same_bytes(found, wanted))
+        for ours, expected, view in zip(restored, client.dequantize(copied), views, strict=True):
+            assert ours.is_cuda and ours.shape == view.shape and same_bytes(ours, expected)
 
 
 def test_guard_bytes_around_an_output_are_intact(client, gpu, daemon):
@@ -117,17 +121,34 @@ sys.stdin.read()
 """
 
 
-def test_a_killed_clients_memory_comes_back(client, daemon):
-    free = torch.cuda.mem_get_info()[0]
+def test_a_killed_clients_memory_comes_back(client, gpu, daemon):
+    """Once its owner has ended, the driver charges memory to a process that still maps it."""
+
+    def heir():
+        for pid, used in charges(gpu["id"]).items():
+            if pid in alive and abs(used - alive[pid] - mapped) < 4 << 20:
+                return pid
+        return None
+
+    # Earlier tests' regions would count as the child's.
+    wait_for(lambda: daemon.metric("quantd_ipc_regions") == 0)
+    before = charges(gpu["id"])
     command = [sys.executable, "-c", CHILD, daemon.unix, "16384"]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as child:
         assert child.stdout.readline() == "cuda [448.0]\n"
-        assert daemon.metric("quantd_ipc_region_bytes") > 1 << 30
-        child.kill()
+        mapped, alive = daemon.metric("quantd_ipc_region_bytes"), charges(gpu["id"])
+        assert mapped > 1 << 30
+        # Stopped, the daemon keeps its mapping for long enough to be told by it.
+        daemon.process.send_signal(signal.SIGSTOP)
+        try:
+            child.kill()
+            pid = wait_for(heir)
+        finally:
+            daemon.process.send_signal(signal.SIGCONT)
     wait_for(lambda: daemon.metric("quantd_ipc_regions") == 0)
-    wait_for(lambda: torch.cuda.mem_get_info()[0] > free - (64 << 20))
+    wait_for(lambda: charges(gpu["id"])[pid] < before[pid] + (64 << 20))
 
 
 @pytest.mark.parametrize(
@@ -137,5 +158,5 @@ def test_copies_and_says_why_once(client, daemon, way, reason):
     environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     command = [sys.executable, "-W", "always", "-c", CHILD, getattr(daemon, way), "8"]
     result = subprocess.run(command, env=environment, input="", capture_output=True, text=True)
-    assert result.stdout == "cuda [448.0]\n", result.stderr
+    assert (result.returncode, result.stdout) == (0, "cuda [448.0]\n"), result.stderr
     assert result.stderr.count("CopyWarning") == 1 and reason in result.stderr
