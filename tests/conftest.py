@@ -15,6 +15,7 @@ def daemon():
     """Serves from a GPU if there is one."""
     with Daemon() as running:
         yield running
+    assert running.process.returncode == 0
 
 
 @pytest.fixture(scope="session")

@@ -167,6 +167,11 @@ print(compressed_tensors.__version__)
 def test_an_old_loader_takes_the_fp8_and_nvfp4_configs(source, tmp_path):
     for name in FORMATS[:4]:
         quantctl("quantize", source, tmp_path / name, "--format", name)
-    command = [sys.executable, "-c", VALIDATE, *tmp_path.glob("*/config.json")]
+    command = [
+        sys.executable,
+        "-c",
+        VALIDATE,
+        *(tmp_path / f"{n}/config.json" for n in FORMATS[:4]),
+    ]
     old = os.environ | {"PYTHONPATH": f"{sys.prefix}/oldest"}
     assert subprocess.check_output(command, env=old, text=True) == "0.12.2\n"

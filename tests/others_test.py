@@ -66,7 +66,8 @@ def test_compressed_tensors(model, tmp_path, presets):
 
 def test_zero_points_are_refused(model, tmp_path):
     theirs = compress(model, tmp_path / "theirs", {"W4A16_ASYM": "Linear"})
-    assert "config" in refusal("dequantize", theirs, tmp_path / "back")
+    line = refusal("dequantize", theirs, tmp_path / "back")
+    assert "does not read weights quantized as" in line and '"symmetric":false' in line
 
 
 def test_modelopt(model, tmp_path):

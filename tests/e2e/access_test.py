@@ -46,7 +46,7 @@ def admits(daemon, **settings):
     try:
         with quantd.Client(daemon.tcp, **settings) as client:
             (q,) = client.quantize([np.full((2, 32), 3, "float32")], "mxfp8")
-            assert client.dequantize([q])[0].min() == 3
+            assert client.dequantize([q])[0].tolist() == [[3] * 32] * 2
             assert len(list(client.benchmark(["mxfp8"], [(64, 4096)], samples=1))) == 1
     except quantd.Error as error:
         denied = isinstance(error, quantd.InvalidArgumentError)

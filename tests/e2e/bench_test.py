@@ -2,6 +2,8 @@
 
 import csv
 import json
+import math
+import re
 
 import pytest
 
@@ -34,7 +36,7 @@ def test_counts_each_byte_once_and_rotates_past_the_cache(daemon):
         assert row["limit_ratio"] == pytest.approx(row["traffic_seconds"] / row["seconds"])
         assert (row["model"], row["driver"]) == (device["model"], device["driver"])
     errors = [row["mean_squared_error"] for row in report["rows"]]
-    assert errors[:4] == pytest.approx([0, 7.0e-4, 1.32e-2, 9.0e-3], rel=0.05)
+    assert errors == pytest.approx([0, 7.0e-4, 1.32e-2, 9.0e-3, 6.6e-4, 1.25e-2], rel=0.05)
     assert daemon.metric("quantd_kernel_launches_total", source="benchmark", format="mx4:even") > 0
 
 
@@ -59,6 +61,7 @@ def test_writes_mslks_csv_and_a_chrome_trace(daemon, tmp_path):
     columns = ["sim", "us", "gb/s", "memory_bw_util"]
     assert header == ["M", "K", *(f"TritonNVFP4_{column}" for column in columns)]
     assert [row[:2] for row in rows] == [["1", "64"], ["8", "32"]]
+    assert [[0 <= float(cell) < math.inf for cell in row[2:]] for row in rows] == [[True] * 4] * 2
     (trace,) = tmp_path.glob("new/*.json")
     events = json.loads(trace.read_text())["traceEvents"]
     assert sum(event.get("cat") == "cast" and event["dur"] > 0 for event in events) == 20
@@ -68,7 +71,9 @@ def test_a_row_that_cannot_run_does_not_stop_the_others(daemon):
     shapes = ["--M=1000000,4,4", "--K=60000,40,32", "--pair-MK", "--no-rotating-buffer", "--json"]
     result = quantctl("bench", "--server", daemon.tcp, "--kernels=mxfp8", *shapes, code=1)
     huge, odd, fine = json.loads(result.stdout)["rows"]
-    assert "MiB" in huge["error"] and "multiple" in odd["error"] and fine["seconds"] > 0
+    assert re.search(r"needs \d{6} MiB", huge["error"])
+    assert "40 columns are not a multiple" in odd["error"]
+    assert fine["seconds"] > 0 and "error" not in fine
 
 
 def test_an_unknown_kernel_gets_the_table_of_kernels():

@@ -83,7 +83,10 @@ def test_the_statistics_are_those_of_a_whole_pass(dense, module):
         if name.startswith(f"{LAYER}.{module}/")
     }
     assert found["tokens"] == 1024 and found["amax"].item() == pytest.approx(amax(x), 1e-3)
-    assert torch.cosine_similarity(found["mean_squares"], x.square().mean(0), 0) > 0.99
+    # With 1,024 tokens, a fifth is the mean over all inputs.
+    squares = x.square().mean(0)
+    expected = 0.8 * squares + 0.2 * squares.mean()
+    torch.testing.assert_close(found["mean_squares"], expected, rtol=1e-3, atol=0)
     exact, summary = (
         m.fill_diagonal_(0) for m in (x.T @ x / 1024, found["low_rank"] @ found["low_rank"].T)
     )
@@ -110,7 +113,7 @@ def test_each_expert_has_statistics_of_its_own_tokens(moe, tmp_path):
     flags = "--format=nvfp4", "--set=attention=keep", "--for=vllm"
     _, plain = quantized(moe, tmp_path / "a", *flags)
     report, better = quantized(moe, tmp_path / "b", *flags, "--statistics", statistics)
-    assert sum(row.get("statistics", False) for row in report["tensors"]) >= 18
+    assert sum(row.get("statistics", False) for row in report["tensors"]) == 24
     right = predictions(load(moe / "model"))
     expected = divergence(right, predictions(better))
     assert expected < 0.8 * divergence(right, predictions(plain))
@@ -172,9 +175,11 @@ def test_statistics_of_another_model_or_with_a_nan_are_refused(dense, tmp_path):
     tensors[f"{LAYER}.mlp.down_proj/low_rank"][3, 3] = torch.nan
     with safe_open(statistics, "pt") as file:
         save_file(tensors, spoilt, file.metadata())
-    assert f"{LAYER}.mlp.down_proj" in refusal("quantize", dense / "model", *flags, spoilt)
+    line = refusal("quantize", dense / "model", *flags, spoilt)
+    assert f"{LAYER}.mlp.down_proj: the statistics hold a NaN" in line
     weights = dense / "model/model.safetensors"
-    assert "calibrate" in refusal("quantize", dense / "model", *flags, weights)
+    line = refusal("quantize", dense / "model", *flags, weights)
+    assert "is not a file that `quantctl calibrate` wrote" in line
 
 
 def test_chats_saved_on_windows_are_read(dense, tmp_path):
@@ -192,7 +197,7 @@ def test_chats_saved_on_windows_are_read(dense, tmp_path):
             progress=lambda done, total: steps.append(done / total),
         )
     found, expected = (load_file(p) for p in (tmp_path / "s.safetensors", *dense.glob("stat*")))
-    assert all(torch.equal(found[name], expected[name]) for name in expected)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert steps == sorted(steps) and steps[-1] == 1
 
 

@@ -12,6 +12,7 @@ from tests.support.programs import ROOT, quantctl, refusal
 
 GOLDEN = load_file(ROOT / "tests/data/casts.safetensors")
 FORMATS = sorted({name.split("/")[0] for name in GOLDEN} - {"input"})
+assert FORMATS
 
 
 @pytest.fixture
@@ -81,7 +82,8 @@ def test_refuses_what_it_cannot_cast_or_read(cast, tmp_path):
     source, written, new = (tmp_path / f"{name}.safetensors" for name in ("in", "out", "new"))
     line = refusal("cast", source, new, "--format=mxfp4")
     assert "tensor odd: 40 columns are not a multiple of the mxfp4 block, 32" in line
-    assert "swizzled" in refusal("cast", source, new, "--format=fp8-row", "--scale-layout=swizzled")
+    line = refusal("cast", source, new, "--format=fp8-row", "--scale-layout=swizzled")
+    assert "fp8-row has no swizzled scale layout" in line
     assert "--overwrite" in refusal("cast", source, written, "--format=fp8-row")
     assert "not a file that `quantctl cast` wrote" in refusal("dequantize", source, new)
     with safe_open(written, "pt") as file:

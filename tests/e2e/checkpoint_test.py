@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import struct
 import subprocess
 import time
@@ -61,7 +62,8 @@ def test_other_tensors_and_side_files_are_untouched(model, tmp_path):
     tensors = read_model(tmp_path / "out")
     kept = [name for name in model[1] if name in tensors]
     assert len(kept) == 6
-    assert all(torch.equal(tensors[name], model[1][name]) for name in kept)
+    for name in kept:
+        torch.testing.assert_close(tensors[name], model[1][name], rtol=0, atol=0)
     files = read_files(tmp_path / "out")
     assert files["tokenizer.json"] == before["tokenizer.json"]
     assert "pytorch_model.bin" not in files
@@ -72,7 +74,7 @@ def test_other_tensors_and_side_files_are_untouched(model, tmp_path):
     for text in ("nvfp4:search", "kept: embedding", "kept: router", "kept: output head", "Device:"):
         assert text in result.stdout
     assert "pytorch_model.bin is not copied" in result.stderr
-    assert "100%" in result.stderr and "/s" in result.stderr and "left" in result.stderr
+    assert re.search(r"100% +[\d.]+ \w?B/s +0:00 left", result.stderr)
 
 
 @pytest.mark.parametrize("name", ["nvfp4", "fp8-block", "fp8-row", "fp8-tensor", "mxfp4"])
@@ -82,7 +84,7 @@ def test_every_route_and_back_end_gives_the_same_bytes(model, tmp_path, daemon, 
         return read_files(tmp_path / label), report["shared_input"], report["shared_output"]
 
     expected, *shared = run("private", "--devices", "cpu")
-    assert shared == [True, True]
+    assert shared == [True, True] and "model.safetensors" in expected
     assert run("tcp", "--server", daemon.tcp) == (expected, False, False)
     flags = ["--devices=cpu:3", "--max-message-bytes=1MiB", "--max-queued-bytes=2MiB"]
     with Daemon(*flags, "--data-root", f"{tmp_path}:ro") as small:
@@ -178,6 +180,6 @@ def test_a_tensor_over_2_gib_streams_in_bounded_memory(tmp_path):
             time.sleep(0.02)
         assert client.returncode == 0
         assert 0 < peak < 1 << 30
-        assert memory(daemon.process.pid, "VmHWM") < 3 << 29
+        assert 0 < memory(daemon.process.pid, "VmHWM") < 3 << 29
     tensors = {name: tensor[-1:] for name, tensor in read_model(tmp_path / "out").items()}
     assert sqnr(last, decode_nvfp4(tensors, "a")) > 19.5

@@ -91,6 +91,7 @@ def test_silent_servers_are_waited_for_side_by_side(daemon):
         # That took as long as quantctl waits for one of them.
         assert len(select.select(silent, [], [], 0)[0]) == 4
         output, errors = info.communicate(timeout=20)
+    assert info.returncode == 1
     assert daemon.tcp in output and all(address in errors for address in addresses)
 
 
@@ -114,6 +115,7 @@ def test_ctrl_c_does_not_wait_for_a_stopped_daemon(job, client):
             daemon.process.send_signal(signal.SIGSTOP)
             process.send_signal(signal.SIGINT)
             assert "interrupt" in process.communicate(timeout=15)[1].lower()
+            assert process.returncode == (-signal.SIGINT if client == "python" else 1)
         finally:
             daemon.process.kill()
             process.kill()
@@ -126,6 +128,7 @@ def test_a_row_that_no_message_can_hold_is_refused_before_any_call(tmp_path):
         line = refusal(*job, "--server", daemon.tcp)
         assert "a.weight" in line and "--max-message-bytes" in line
         assert daemon.metric("quantd_requests_total", rpc="Quantize") == 0
+        assert daemon.metric("quantd_requests_total", rpc="GetInfo") > 0
     with Daemon("--devices=cpu", "--max-message-bytes=1MiB", "--data-root", tmp_path) as daemon:
         quantctl(*job, "--server", daemon.tcp)
 
@@ -173,4 +176,5 @@ def test_a_python_client_raises_after_a_fork_and_its_parent_goes_on(daemon):
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
             raise
+    assert process.returncode == 0
     assert output.count("after fork()") == 3 and output.endswith("(2048, 2048)\n")

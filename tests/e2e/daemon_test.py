@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import subprocess
 
@@ -75,13 +76,21 @@ def test_sigterm_ends_it_cleanly():
 
 
 @pytest.mark.parametrize(
-    "command", ["", "quantize", "dequantize", "verify", "cast", "bench", "roofline", "info"]
+    "command",
+    [
+        *("", "quantize", "dequantize", "verify", "calibrate", "evaluate"),
+        *("cast", "bench", "roofline", "info"),
+    ],
 )
 def test_help_has_an_example(command):
     assert f"quantctl {command}" in quantctl(*command.split(), "--help").stdout.split("Example:")[1]
-    assert quantctl(*command.split(), "--version").stdout.startswith("quantctl 0.")
+    version = subprocess.check_output([QUANTD, "--version"], text=True).split()[1]
+    assert re.fullmatch(r"\d+\.\d+\.\d+", version)
+    assert quantctl(*command.split(), "--version").stdout == f"quantctl {version}\n"
 
 
 def test_the_example_runs(daemon):
     output = subprocess.check_output([program("client/example"), daemon.tcp], text=True, timeout=60)
-    assert float(output.split()[-1]) == pytest.approx(0.84, abs=0.2)
+    # In a block whose amax is 1, sin(1) is a little nearer to E2M1's 6 than to its 4.
+    assert output.startswith(f"{1024 * 4096 * 9 // 16} bytes; 0.841471 came back as ")
+    assert float(output.split()[-1]) == pytest.approx(1, abs=1e-4)

@@ -134,7 +134,7 @@ def test_verify_passes_our_output_and_measures_the_same_error(quantize, tmp_path
 @pytest.mark.parametrize(
     ("spoil", "fault"),
     [
-        (lambda t, _: t["l.0.o_proj.weight_scale"].view(torch.uint8)[3, 1].fill_(0x7F), "NaN"),
+        (lambda t, _: t["l.0.o_proj.weight_scale"].view(torch.uint8)[3, 1].fill_(0x7F), "has NaN"),
         (lambda t, _: t["l.0.up_proj.weight_global_scale"].mul_(1.01), "global scales differ"),
         (lambda _, c: c["ignore"].append("re:.*o_proj"), "o_proj is quantized, and the config"),
         (lambda t, _: t.update({"l.0.fc.weight": weight(4, 32)}), "fc is not quantized, and"),
@@ -172,7 +172,8 @@ def test_a_kept_tensor_of_another_type_is_compared_by_value(quantize, tmp_path, 
         tensors["lm_head.weight"] = tensors["lm_head.weight"].float() + change
 
     folder = resave(quantize("out", "--format=nvfp4"), tmp_path / "wider", widen)
-    quantctl("verify", folder, "--against", tmp_path / "in", code=code)
+    output = quantctl("verify", folder, "--against", tmp_path / "in", code=code).stdout
+    assert ("lm_head.weight is not quantized, and differs" in output) == (change != 0)
 
 
 @pytest.mark.parametrize("name", ["fp8-row", "mxfp8", "mxfp4", "nvfp4"])
@@ -185,7 +186,10 @@ def test_a_finite_weight_comes_back_finite(tmp_path, name, dtype, value):
     config = {"model_type": "llama", "dtype": str(dtype).removeprefix("torch.")}
     source = write_model(tmp_path / "in", {"a.weight": large}, config=config)
     (row,) = quantctl_json("quantize", source, tmp_path / "out", "--format", name)["tensors"]
-    assert row["sqnr_db"] is not None or row.get("lossless", False) != row.get("overflows", False)
+    # The report measures in F32, which the MX formats pass when they round BF16's largest up.
+    lossless, overflows = name == "nvfp4", name.startswith("mx") and dtype == torch.bfloat16
+    assert (row.get("lossless", False), row.get("overflows", False)) == (lossless, overflows)
+    assert row["sqnr_db"] is None if lossless or overflows else row["sqnr_db"] > 20
     quantctl("dequantize", tmp_path / "out", tmp_path / "back")
     restored = read_model(tmp_path / "back")["a.weight"]
-    assert restored.dtype == dtype and sqnr(large, restored) > 11
+    assert restored.dtype == dtype and sqnr(large, restored) > 20

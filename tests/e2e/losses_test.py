@@ -12,6 +12,7 @@ import torch
 import quantd
 from tests.support.models import same_bytes, weight
 from tests.support.programs import (
+    Daemon,
     on_test_devices,
     program,
     quantctl,
@@ -25,15 +26,20 @@ TENSORS = [weight(1024 + 16 * i, 2048) for i in range(4)]
 
 
 @pytest.fixture(scope="module")
-def expected(daemon):
-    with quantd.Client(daemon.tcp) as client:
+def expected():
+    with Daemon("--devices=cpu") as daemon, quantd.Client(daemon.tcp) as client:
         return client.quantize(TENSORS, "nvfp4")
+
+
+def same_cast(found, expected):
+    parts = ("data", "scale", "global_scale")
+    return all(same_bytes(getattr(found, part), getattr(expected, part)) for part in parts)
 
 
 def casts_right(daemon, expected):
     with quantd.Client(daemon.tcp) as client:
         pairs = zip(client.quantize(TENSORS, "nvfp4"), expected, strict=True)
-    return all(same_bytes(a.data, b.data) and same_bytes(a.scale, b.scale) for a, b in pairs)
+    return all(same_cast(*pair) for pair in pairs)
 
 
 def lost(daemon):
@@ -76,7 +82,7 @@ def test_a_device_that_fails_its_check_is_left_out(expected):
         assert "GPU-a failed its check" in lost(daemon)["GPU-a"] and casts_right(daemon, expected)
         flags = ["--kernels=mxfp8", "--M=32", "--K=256", "--server", daemon.tcp]
         output = quantctl("bench", *flags, code=1).stdout
-        assert "GPU-a: the device is lost" in output and "mxfp8" in output
+        assert "GPU-a: the device is lost" in output and "mxfp8:rceil (32, 256) " in output
     command = [program("tests/programs/test_daemon"), "--devices=check,a=sticky,b=sticky"]
     command += ["--listen=127.0.0.1:0", "--metrics-listen=off"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
@@ -113,13 +119,17 @@ def test_a_real_gpu_serves_from_a_worker_until_an_illegal_address(gpu, expected)
         assert next(client.benchmark(["mxfp8"], [(4096, 4096)], device=gpu["id"]))["seconds"] > 0
         with warnings.catch_warnings():
             warnings.simplefilter("error", quantd.CopyWarning)
-            assert same_bytes(client.quantize(on_gpu, "nvfp4")[0].data, expected[0].data)
+            assert same_cast(client.quantize(on_gpu, "nvfp4")[0], expected[0])
         assert daemon.metric("quantd_ipc_regions") > 0
 
+        def lost_in_a_cast():
+            assert casts_right(daemon, expected)
+            return lost(daemon)
+
         os.kill(workers(daemon)[gpu["id"]], signal.SIGUSR1)
-        wait_for(lambda: not casts_right(daemon, expected) or lost(daemon))
+        wait_for(lost_in_a_cast)
         assert "cudaErrorIllegalAddress" in lost(daemon)[gpu["id"]]
         wait_for(lambda: daemon.metric("quantd_ipc_regions") == 0)
         assert casts_right(daemon, expected)
         with pytest.warns(quantd.CopyWarning, match="is lost"):
-            assert same_bytes(client.quantize(on_gpu, "nvfp4")[0].data, expected[0].data)
+            assert same_cast(client.quantize(on_gpu, "nvfp4")[0], expected[0])

@@ -45,6 +45,10 @@ def assert_same(found, expected):
         if one is not None:
             assert (one.shape, one.dtype) == (other.shape, other.dtype), part
             assert same_bytes(one, other), part
+    # It is a number if it was given as one.
+    one, other = found.global_scale, expected.global_scale
+    assert (one is None) == (other is None)
+    assert one is None or same_bytes(torch.as_tensor(one), torch.as_tensor(other))
 
 
 def assert_is_cast_of(q, values, client):
@@ -58,7 +62,9 @@ def assert_is_cast_of(q, values, client):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_every_plain_cast_gives_the_daemons_bytes(client, randn, dtype):
-    for form in client.info().formats:
+    formats = client.info().formats
+    assert len(formats) == 13
+    for form in formats:
         ways = [{}, {"stochastic_seed": 5}]
         ways += [{"orientation": "both"}] * form.transposes
         for name, layout in FUSED:
@@ -143,9 +149,10 @@ def test_the_daemon_serves_fused_casts_in_slabs(randn, name, layout):
     with Daemon("--max-message-bytes=2MiB") as daemon, quantd.Client(daemon.unix) as small:
         (q,) = small.silu_mul_quantize([x], name, limit=3, **options)
         assert_same(q, ops.silu_mul_quantize(x, name, limit=3, **options))
+        assert same_bytes(q.wide, silu_mul(x, limit=3))
         ((q, added),) = small.rms_norm_quantize([x], weight, name, residuals=[residual], **options)
         assert_same(q, ops.rms_norm_quantize(x, weight, name, residual=residual, **options)[0])
-        assert torch.equal(added, x + residual)
+        assert torch.equal(added, x + residual) and q.wide.shape == x.shape
         assert torch.equal(small.dequantize([q])[0], ops.dequantize(q))
         assert daemon.metric("quantd_kernel_launches_total", op="add-rms-norm-quantize") > 0
 
@@ -162,7 +169,7 @@ def test_a_global_scale_may_be_in_the_devices_memory(randn):
     q = ops.quantize(x, "nvfp4", global_scale=scale)
     assert_same(q, ops.quantize(x, "nvfp4", global_scale=0.03))
     assert ops.quantize(x, "nvfp4", amax=2688.0).global_scale == 1
-    assert ops.dequantize(ops.quantize(x, "nvfp4", global_scale=-scale)).isnan().all()
+    assert ops.dequantize(ops.quantize(x, "nvfp4", global_scale=-scale)).isnan().sum() == 16 * 256
 
 
 @pytest.mark.parametrize(("name", "layout"), FUSED)
@@ -175,6 +182,7 @@ def test_each_expert_is_cast_up_to_its_count(randn, name, layout):
         q = cast(x, name, scale_layout=layout, row_counts=on_device, **of(slice(4)))
         for expert, count in enumerate(counts):
             alone = cast(x[expert, :count], name, scale_layout=layout, **of(expert))
+            assert len(alone.scale) >= count
             assert same_bytes(q.data[expert, :count], alone.data)
             assert same_bytes(q.scale[expert, : len(alone.scale)], alone.scale)
 
@@ -194,7 +202,9 @@ def test_torch_compile_takes_the_whole_graph(randn, dynamic):
     for rows in (5, 130):
         x, weight = randn(rows, 512), torch.nn.Parameter(randn(512))
         arguments = x, weight, torch.tensor([0.5], device=x.device)
-        assert_same(compiled(*arguments)[0], block(*arguments)[0])
+        (q, added), expected = compiled(*arguments), block(*arguments)
+        assert_same(q, expected[0])
+        assert torch.equal(added, x + x)
 
 
 def test_a_cuda_graph_captures_it_on_another_stream(gpu):
@@ -238,7 +248,7 @@ def test_pytorchs_gemm_takes_the_scales_as_they_are(gpu, name):
         (lambda x: ops.rms_norm_quantize(x, x[0, :32], "fp8-row"), "weight must be"),
         (lambda x: ops.rms_norm_quantize(x, x[:, 0], "fp8-row"), "strides"),
         (lambda x: ops.rms_norm_quantize(x, x[0], "fp8-row", residual=x[:1]), "residual must be"),
-        (lambda x: ops.rms_norm_quantize(x, x[0], "fp8-row", eps=-1), "eps"),
+        (lambda x: ops.rms_norm_quantize(x, x[0], "fp8-row", eps=-1), "eps must be finite"),
         (lambda x: ops.dequantize(quantd.Quantized("mxfp8", (64, 64), x, x)), "do not suit"),
     ],
 )
@@ -256,4 +266,5 @@ def test_empty_tensors(randn):
 def test_the_library_brings_no_grpc_abseil_or_cxx_runtime_of_its_own():
     path = Path(quantd.__file__).with_name("libquantd_ops.so").resolve()
     needed = subprocess.check_output(["ldd", path], text=True)
+    assert "libc.so" in needed
     assert "absl" not in needed and "grpc" not in needed and b"GLIBCXX_3" not in path.read_bytes()

@@ -20,14 +20,15 @@ def client(daemon):
 
 
 def test_gives_the_golden_tensors(client):
-    for key, expected in GOLDEN.items():
-        name, case, part = (*key.split("/"), "")[:3]
-        if name == "input":
-            continue
+    results = {key: tensor for key, tensor in GOLDEN.items() if not key.startswith("input/")}
+    assert len(results) == 401
+    for key, expected in results.items():
+        name, case, part = key.split("/")
         layout = "swizzled" if part == "scale_swizzled" else "plain"
         (q,) = client.quantize([GOLDEN[f"input/{case}"]], name, scale_layout=layout)
         if part == "dequantized":
             (found,) = client.dequantize([q], torch.float32)
+            assert found.shape == GOLDEN[f"input/{case}"].shape, key
             assert same_bytes(found, expected[..., : found.shape[-1]]), key
         else:
             found = getattr(q, part.removesuffix("_swizzled"))
@@ -64,9 +65,11 @@ def test_strides_do_not_matter(client):
     for view, array, copy in zip(*results, strict=True):
         assert same_bytes(view.data, copy.data) and same_bytes(view.scale, copy.scale)
         assert np.array_equal(array.data, copy.data.view(torch.uint8).numpy())
+        assert np.array_equal(array.scale, copy.scale.numpy())
     assert [back.shape for back in client.dequantize(results[0])] == [v.shape for v in views]
     flipped, swapped = client.quantize([arrays[0][::-1], arrays[0].astype(">f4")], "fp8-row")
     assert np.array_equal(flipped.data[::-1], swapped.data)
+    assert np.array_equal(swapped.data, results[1][0].data)
 
 
 @pytest.mark.parametrize("shape", [(1056, 1056), (32, 16416), (2, 600_000)])
@@ -77,7 +80,9 @@ def test_slabs_give_the_bytes_of_one_item(client, shape):
         Daemon("--devices=cpu", "--max-message-bytes=1MiB") as small,
         quantd.Client(small.tcp) as cut,
     ):
-        for form in client.info().formats:
+        formats = client.info().formats
+        assert len(formats) == 13
+        for form in formats:
             options = {"stochastic_seed": 3}
             columns = shape[1] // 128 * 128 if form.name == "int4" else shape[1]
             if form.scale_type != "f32" and not form.inline_scales and shape[0] > 2:
@@ -87,6 +92,7 @@ def test_slabs_give_the_bytes_of_one_item(client, shape):
             (whole,), (pieces,) = (
                 c.quantize([values[:, :columns]], form.name, **options) for c in (client, cut)
             )
+            assert (whole.transposed_data is not None) == ("orientation" in options)
             for part in PARTS:
                 found, expected = getattr(pieces, part), getattr(whole, part)
                 assert found is expected or same_bytes(found, expected), (form.name, part)

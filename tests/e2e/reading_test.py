@@ -41,4 +41,5 @@ def test_a_fused_set_is_read_once_where_the_daemon_has_room(tmp_path, stored, ta
             read = daemon.metric("quantd_transfer_bytes_total", transport="file", direction="in")
         # The client checks a sample to learn whether the daemon sees the same file.
         assert read / size == pytest.approx(times, abs=0.1), name
-        assert read_files(tmp_path / name) == read_files(tmp_path / "once"), name
+    once, twice, sent = (read_files(tmp_path / name) for name in ways)
+    assert once == twice == sent and "model.safetensors" in once

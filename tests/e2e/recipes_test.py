@@ -1,6 +1,7 @@
 """Checkpoints of several schemes, their input and KV scales, and INT4."""
 
 import json
+import re
 import shutil
 import struct
 
@@ -60,7 +61,10 @@ def test_each_role_gets_its_scheme(moe, tmp_path, flags, attention):
     }
     quantctl(*job)
     rows = quantctl_json("verify", tmp_path / "out", "--against", moe)["tensors"]
-    assert len(rows) >= 24 and min(row["sqnr_db"] or 99 for row in rows) > 19
+    assert len(rows) == (24 if attention == "keep" else 32)
+    for row in rows:
+        is_fp8 = "self_attn" in row["name"] and attention.startswith("fp8")
+        assert (31 < row["sqnr_db"] < 33) if is_fp8 else (20 < row["sqnr_db"] < 23), row
 
 
 @pytest.mark.parametrize(
@@ -70,7 +74,7 @@ def test_each_role_gets_its_scheme(moe, tmp_path, flags, attention):
         (f"{LAYER}.mlp.experts.1=fp8-row", ["experts.1", "run them as one"]),
         ("atention=fp8-row", ["atention", "the roles are"]),
         ("attention", ["SELECTOR=SCHEME"]),
-        ("attention=int3", ["int3"]),
+        ("attention=int3", ['unknown format "int3"']),
     ],
 )
 def test_a_wrong_setting_is_refused_by_name(moe, tmp_path, setting, words):
@@ -113,7 +117,7 @@ def test_a_quantized_source_gets_the_input_scales_of_its_values(dense, tmp_path,
     for folder in (small, tmp_path / "wide"):
         quantctl("quantize", folder, out := tmp_path / f"{folder.name}-out", "--format=nvfp4-w4a4")
         ranges.append({k: 2688 / v.item() for k, v in read_model(out).items() if "input_g" in k})
-    assert ranges[0] == pytest.approx(ranges[1], rel=1e-5)
+    assert len(ranges[0]) == 14 and ranges[0] == pytest.approx(ranges[1], rel=1e-5)
     assert min(v for k, v in ranges[0].items() if "down_proj" in k or "o_proj" in k) > 2 * 2688
 
 
@@ -121,11 +125,11 @@ def test_a_quantized_source_gets_the_input_scales_of_its_values(dense, tmp_path,
 @pytest.mark.parametrize(
     ("name", "factor", "words"),
     [
-        ("mlp.down_proj.input_", None, "down_proj.input_"),
-        ("mlp.down_proj.input_", 0, "down_proj.input_"),
+        ("mlp.down_proj.input_", None, r"down_proj\.input_\w*scale is missing"),
+        ("mlp.down_proj.input_", 0, r"down_proj\.input_\w*scale .* not one finite, positive"),
         ("mlp.up_proj.input_", 2, "input scales differ"),
-        (".v_scale", None, "v_scale"),
-        (".k_scale", torch.nan, "k_scale"),
+        (".v_scale", None, r"\.v_scale is missing"),
+        (".k_scale", torch.nan, r"\.k_scale .* not one finite, positive"),
     ],
 )
 def test_verify_finds_a_bad_input_or_kv_scale(dense, tmp_path, dialect, name, factor, words):
@@ -139,7 +143,7 @@ def test_verify_finds_a_bad_input_or_kv_scale(dense, tmp_path, dialect, name, fa
         tensors |= {} if factor is None else {found: scale * factor}
 
     rewrite(out, spoil)
-    assert words in quantctl("verify", out, code=2).stdout
+    assert re.search(words, quantctl("verify", out, code=2).stdout)
 
 
 @pytest.mark.parametrize(("name", "group"), [("int4", 128), ("int4-32", 32)])

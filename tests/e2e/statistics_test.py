@@ -40,6 +40,7 @@ def test_the_outputs_error_falls_and_any_back_end_agrees(client, name, rank, sha
     with quantd.Client.private(devices="cpu") as cpu:
         (reference,) = cpu.quantize([values], name, statistics=[statistics])
     assert same_bytes(q.data, reference.data) and same_bytes(q.scale, reference.scale)
+    assert q.global_scale == reference.global_scale
 
 
 def test_the_feedback_is_gptqs(client):
@@ -61,16 +62,16 @@ def test_the_feedback_is_gptqs(client):
 def test_a_tensor_of_many_slabs_is_cast_row_by_row(client):
     values, statistics, _ = layer(8200, 512, 3)
     whole, end = client.quantize([values, values[-9:]], "int4-32", statistics=[statistics] * 2)
-    assert same_bytes(whole.data[-9:], end.data)
+    assert same_bytes(whole.data[-9:], end.data) and same_bytes(whole.scale[-9:], end.scale)
 
 
 @pytest.mark.parametrize(
     ("name", "squares", "words"),
     [
-        ("nvfp4", torch.ones(48), "64"),
-        ("nvfp4", torch.full([64], torch.nan), "NaN"),
-        ("nvfp4", -torch.ones(64), "negative"),
-        ("fp8-row", torch.ones(64), "fp8-row"),
+        ("nvfp4", torch.ones(48), "with 64 along its first axis"),
+        ("nvfp4", torch.full([64], torch.nan), "hold a NaN"),
+        ("nvfp4", -torch.ones(64), "mean square is negative"),
+        ("fp8-row", torch.ones(64), "fp8-row takes statistics only"),
     ],
 )
 def test_statistics_that_cannot_be_are_refused(client, name, squares, words):

@@ -63,7 +63,8 @@ def test_a_baseline_finds_a_regression_and_no_other(tmp_path):
     assert run("a=400,b=705,c=busy,new=505", *flags)["regressions"] == []
     report = run("a=560,b=700", *flags, code=1)
     assert [one["device"][-5:] for one in report["regressions"]] == ["GPU-a"] * 4
-    assert run("a=500", *flags, "--num-groups=2", code=2)["rows"]
+    unlike = run("a=500", *flags, "--num-groups=2", code=2)
+    assert [row["groups"] for row in unlike["rows"]] == [2] * 4 and unlike["regressions"] == []
     (tmp_path / "before").write_text('{"version": 2}')
     assert "a newer quantctl" in refusal("bench", *flags)
 
@@ -82,7 +83,7 @@ def test_merged_runs_keep_host_names_as_text(tmp_path):
         for line in quantctl("bench", *flags, cwd=tmp_path).stdout.splitlines()
         if "SLOW" in line
     ]
-    assert "plain" in line
+    assert "plain " in line and "GPU-2" in line
     page = (tmp_path / "all.html").read_text()
     assert "<script" not in page and "&lt;script&gt;alert(1)" in page
     (table,) = tmp_path.glob("*.csv")

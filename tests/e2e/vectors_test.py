@@ -13,6 +13,7 @@ from quantd._layout import Layout
 from tests.support.programs import ROOT
 
 VECTORS = json.loads((ROOT / "tests/data/clients.json").read_text())
+assert all(VECTORS[name] for name in ("constants", "call_sizes", "token_files"))
 
 
 def test_remedies():

@@ -34,6 +34,14 @@ def kept(report):
     return {row["name"] for row in report["tensors"] if row["action"] == "keep"}
 
 
+def fault(folder, loader, *flags):
+    """The one that verify finds for this loader. Its other lines give every loader's verdict."""
+    result = quantctl("verify", folder, "--for", loader, "--json", *flags, code=2)
+    (found,) = json.loads(result.stdout)["faults"]
+    assert found.startswith(loader)
+    return found
+
+
 def ignores(folder, module):
     entries = json.loads((folder / "config.json").read_text())["quantization_config"]["ignore"]
     return any(re.match(one[3:], module) if one[:3] == "re:" else one == module for one in entries)
@@ -48,7 +56,7 @@ def test_every_command_gives_each_loaders_verdict_and_version(tmp_path):
             assert f"{loader} {row['version']}: {row['verdict']}" in text
         assert "does not read the modelopt dialect" in report["loaders"]["transformers"]["why"]
     quantctl("verify", tmp_path / "out", "--for=vllm,sglang")
-    assert "modelopt" in quantctl("verify", tmp_path / "out", "--for=transformers", code=2).stdout
+    assert "does not read the modelopt dialect" in fault(tmp_path / "out", "transformers")
 
 
 @pytest.mark.parametrize(
@@ -64,13 +72,13 @@ def test_a_broken_promise_is_refused_with_a_command_that_works(tmp_path, flags):
     errors = quantctl("quantize", source, tmp_path / "out", *flags.split(), code=2).stderr
     assert list(tmp_path.iterdir()) == [source]
     nearest = shlex.split(errors.partition("the nearest that works is: quantctl ")[2])
-    assert "--for" in nearest
+    assert f"--for={nearest[nearest.index('--for') + 1]}" in flags.split()
     quantctl(*nearest)
 
 
 def test_an_unknown_architecture_works_and_is_untested(tmp_path):
     job = ["quantize", llama(tmp_path, model_type="novel"), tmp_path / "out", "--format=fp8-row"]
-    assert "untested" in quantctl(*job, "--for=vllm", code=2).stderr
+    assert 'untested: model_type "novel"' in quantctl(*job, "--for=vllm", code=2).stderr
     assert verdicts(quantctl_json(*job)) == ["untested"] * 3
     assert "takes vllm, sglang and transformers" in quantctl(*job, "--for=tgi", code=2).stderr
 
@@ -87,9 +95,9 @@ def test_bytes_that_are_not_understood_are_warned_of_and_declared(tmp_path):
 def test_fused_parts_that_are_no_whole_blocks_are_kept_for_an_engine(tmp_path, dialect):
     job = ["quantize", llama(tmp_path, 384, 192), tmp_path / "out", "--format=fp8-block"]
     job += ["--dialect", dialect]
-    assert "k_proj.weight" not in str(kept(unasked := quantctl_json(*job)))
+    assert kept(unasked := quantctl_json(*job)) == set()
     assert verdicts(unasked)[0] == "fails" and "vllm" in str(unasked["warnings"])
-    quantctl("verify", tmp_path / "out", "--for=vllm", code=2)
+    assert "rows 192, not a multiple of 128" in fault(tmp_path / "out", "vllm")
     report = quantctl_json(*job, "--for=vllm", "--overwrite")
     assert kept(report) == {f"{LAYER}.self_attn.{one}_proj.weight" for one in "qkv"}
     assert "for vllm" in report["adaptations"][0]
@@ -99,8 +107,9 @@ def test_fused_parts_that_are_no_whole_blocks_are_kept_for_an_engine(tmp_path, d
 def test_each_ranks_share_is_checked(tmp_path):
     job = ["quantize", llama(tmp_path), tmp_path / "out", "--format=fp8-block", "--for=vllm"]
     assert not kept(quantctl_json(*job, "--tp=2"))
-    assert "share" in quantctl("verify", tmp_path / "out", "--for=vllm", "--tp=4", code=2).stdout
-    assert len(kept(quantctl_json(*job, "--tp=4", "--overwrite"))) == 4
+    assert "each rank's share" in fault(tmp_path / "out", "vllm", "--tp=4")
+    attention = {f"{LAYER}.self_attn.{one}_proj.weight" for one in "qkvo"}
+    assert kept(quantctl_json(*job, "--tp=4", "--overwrite")) == attention
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
@@ -169,9 +178,9 @@ def test_a_part_of_a_layers_experts_is_warned_of_or_kept_whole(tmp_path):
     # Only an expert of zeros has no noise.
     job = ["quantize", moe(tmp_path, amax=float), tmp_path / "out", "--format=fp8-row"]
     assert "only a part of" in quantctl(*job, "--min-sqnr=60").stderr
-    assert "only a part of" in quantctl("verify", tmp_path / "out", "--for=vllm", code=2).stdout
+    assert "only a part of" in fault(tmp_path / "out", "vllm")
     report = quantctl_json(*job, f"--skip={LAYER}.mlp.experts.1", "--for=vllm", "--overwrite")
-    assert len(kept(report)) == 6
+    assert [name.startswith(f"{LAYER}.mlp.experts.") for name in kept(report)] == [True] * 6
 
 
 def test_skipped_layers_of_a_quantized_source_stay_as_they_were(tmp_path):
@@ -180,7 +189,9 @@ def test_skipped_layers_of_a_quantized_source_stay_as_they_were(tmp_path):
     quantctl(*job, "--format=fp8-row")
     quantctl("verify", tmp_path / "out", "--against", tmp_path / "in", "--for", ",".join(LOADERS))
     before, after = read_model(tmp_path / "fp4"), read_model(tmp_path / "out")
-    for name in (name for name in before if ".mlp." in name):
+    skipped = [name for name in before if ".mlp." in name]
+    assert len(skipped) == 9
+    for name in skipped:
         assert torch.equal(before[name].view(torch.uint8), after[name].view(torch.uint8))
     errors = quantctl(*job, "--format=fp8-block", "--dialect=fp8", "--overwrite").stderr
     assert "grow back to BF16" in errors

@@ -18,8 +18,10 @@ def load_quantized(folder):
 def worst_difference(model, dequantized):
     """The largest relative difference between the model's weights and those in a folder."""
     held = model.state_dict()
-    worst = 0.0
-    for name, ours in read_model(dequantized).items():
+    tensors, worst = read_model(dequantized), 0.0
+    assert tensors
+    for name, ours in tensors.items():
+        assert held[name].shape == ours.shape, name
         difference = (held[name].float() - ours.float()).abs() / ours.float().abs().clamp(min=1e-30)
         assert difference.isfinite().all(), name
         worst = max(worst, float(difference.max()))

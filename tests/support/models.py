@@ -42,6 +42,7 @@ def read_model(folder):
 
 
 def read_files(folder):
+    assert folder.is_dir(), folder
     files = (path for path in folder.rglob("*") if path.is_file())
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import tempfile
 import time
@@ -56,6 +57,7 @@ def peak_memory_of(command):
             peak = max(peak, memory(process.pid, "VmHWM"))
             time.sleep(0.005)
         assert process.returncode == 0, process.stderr.read()
+    assert peak > 0, "it ended before its memory was read"
     return peak
 
 
@@ -91,6 +93,8 @@ class Daemon:
         self.process.terminate()
         self.process.communicate(timeout=60)
         self._folder.cleanup()
+        # Tests kill it, and make it lose its last device, but nothing may crash it.
+        assert self.process.returncode in (0, 1, -signal.SIGKILL)
 
     def scrape(self):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -101,6 +105,8 @@ class Daemon:
         """The sum of the series that have these labels."""
         wanted = [f'{key}="{value}"' for key, value in labels.items()]
         series = re.findall(rf"^{name}(\{{.*\}})? (\S+)$", self.scrape(), re.MULTILINE)
+        # A counter appears with its first count, but a gauge that is missing is not at zero.
+        assert series or name.endswith("_total"), f"there is no {name}"
         return sum(float(value) for has, value in series if all(one in has for one in wanted))
 
 
