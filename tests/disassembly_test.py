@@ -11,17 +11,19 @@ from tests.support.programs import QUANTD
 TOOLS = os.path.abspath("../sdk/bin")
 
 
-def cuobjdump(*arguments, check=True):
+def cuobjdump(*arguments):
     environment = os.environ | {"PATH": f"{TOOLS}:{os.environ['PATH']}"}
     command = ["cuobjdump", *arguments, QUANTD]
-    return subprocess.run(
-        command, env=environment, text=True, check=check, stdout=subprocess.PIPE
-    ).stdout
+    result = subprocess.run(command, env=environment, text=True, capture_output=True)
+    if "does not contain device code" in result.stderr:
+        pytest.skip("this build has no CUDA back end; give --config=all-gpus")
+    assert result.returncode == 0, result.stderr
+    return result.stdout
 
 
 @pytest.mark.parametrize("target", ["sm_100", "sm_120"])
 def test_blackwell_kernels_use_the_native_conversions(target):
-    if target not in cuobjdump("--list-elf", check=False):
+    if target not in cuobjdump("--list-elf"):
         pytest.skip(f"this build leaves out {target}; give --config=all-gpus")
     symbols = set(
         re.findall(
@@ -51,7 +53,7 @@ def test_blackwell_kernels_use_the_native_conversions(target):
 
 def test_no_kernel_touches_memory_before_the_one_before_it_has_ended():
     """The compiler takes read-only loads to be free to move."""
-    if "sm_90a" not in cuobjdump("--list-elf", check=False):
+    if "sm_90a" not in cuobjdump("--list-elf"):
         pytest.skip("this build leaves out sm_90a; give --config=all-gpus")
     kernels = cuobjdump("--dump-sass", "--gpu-architecture", "sm_90a").split("Function : ")
     overlapping = [code for code in kernels if re.match(r"\w*Run(One|Many)", code)]

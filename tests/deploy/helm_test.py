@@ -1,6 +1,8 @@
 """The chart in a real control plane. The pods that it yields run as plain processes."""
 
+import json
 import os
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -75,6 +77,7 @@ def start_daemon(release, servers, folder):
     servers.until(lambda: servers.ports() == set(ports.values()))
     addresses = {}
     for service in release.get("services"):
+        assert service["spec"]["selector"]
         assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
         for port in service["spec"]["ports"]:
             name = f"{service['metadata']['name']}.{release.namespace}.svc:{port['port']}"
@@ -137,7 +140,8 @@ def test_the_daemon_admits_only_a_client_with_a_certificate(addresses, folder):
     tls = folder / "test-quantd-server-tls"
     info += [f"--tls-ca={tls}/ca.crt"]
     run(*info, f"--tls-cert={tls}/tls.crt", f"--tls-key={tls}/tls.key")
-    assert subprocess.run(info, capture_output=True, timeout=300).returncode in (1, 2)
+    refused = subprocess.run(info, capture_output=True, text=True, timeout=300)
+    assert refused.returncode == 1 and f"cannot reach a daemon at {info[3]}" in refused.stderr
 
 
 def test_the_sweep_reaches_every_device_and_leaves_its_reports(release, addresses, folder):
@@ -186,7 +190,8 @@ def test_the_job_runs_from_bucket_to_bucket(release, addresses, folder, checkpoi
 def test_wrong_input_fails_the_job_with_no_retry(release, addresses, folder):
     release.upgrade({"quantize": {"source": "/data/none", "destination": "/data/b", "parts": 1}})
     (pod,) = release.pods("quantize", 1)
-    assert "none" in run_pod(release, pod, folder, addresses).stderr
+    result = run_pod(release, pod, folder, addresses)
+    assert result.returncode == 2 and "/data/none: No such file" in result.stderr
     assert verdict(release, pod) == "PodFailurePolicy"
 
 
@@ -199,7 +204,8 @@ def test_shared_daemons_request_no_gpu_and_serve_a_socket(cluster):
     assert container["env"] == [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]
     with tempfile.TemporaryDirectory(dir="/tmp") as name, Servers(Path(name)) as servers:
         start_daemon(release, servers, name)
-        assert "cpu" in run(QUANTCTL, "info", f"--server=unix:{name}/socket/quantd.sock").stdout
+        info = run(QUANTCTL, "info", "--json", f"--server=unix:{name}/socket/quantd.sock").stdout
+    assert [device["id"] for device in json.loads(info)[0]["devices"]] == ["cpu"]
 
 
 def test_the_chart_lints_and_is_for_this_version():
@@ -211,7 +217,8 @@ def test_the_chart_lints_and_is_for_this_version():
 def test_secrets_of_your_own_replace_the_generated_ones():
     values = "--set=image.repository=q,sweep.enabled=true,tls.serverSecret=a,tls.clientSecret=b"
     text = run(tool("helm"), "template", CHART, values).stdout
-    assert "kind: Secret" not in text and "secretName: a" in text and "secretName: b" in text
+    assert "kind: Secret" not in text
+    assert set(re.findall(r"secretName: ([\w-]+)", text)) == {"a", "b"}
 
 
 @pytest.mark.parametrize(

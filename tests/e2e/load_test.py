@@ -15,16 +15,17 @@ from quantd._wire import pb
 from tests.support.programs import Daemon, memory, on_test_devices, program, quantctl, wait_for
 
 MIB = 1 << 20
+TOO_DEEP = "nested deeper than the limit of 64"
 
 
 def start_soak(daemon, count, clients, rows):
     command = [program("tests/programs/soak"), daemon.tcp, *map(str, (count, clients, rows))]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
 def codes_of(soak):
-    output = soak.communicate(timeout=280)[0]
-    assert soak.returncode == 0
+    output, errors = soak.communicate(timeout=280)
+    assert soak.returncode == 0, errors
     print(output)
     return {name: int(count) for name, count in (word.split("=") for word in output.split())}
 
@@ -59,7 +60,7 @@ def test_ten_times_too_much_is_refused_and_the_rest_is_right(devices):
         health = channel.unary_unary("/grpc.health.v1.Health/Check")
         assert health(b"", timeout=60) == b"\x08\x01"
         codes = codes_of(soak)
-        assert codes["OK"] > 0 and codes["RESOURCE_EXHAUSTED"] > 0
+        assert sum(codes.values()) == 3000 and codes["OK"] > 0 and codes["RESOURCE_EXHAUSTED"] > 0
         # Some connections may be closed, or starve on a busy host. A stall would cut all 96.
         assert codes.get("UNAVAILABLE", 0) < 96
         grown = memory(daemon.process.pid, "VmHWM") - idle
@@ -116,7 +117,7 @@ def test_a_client_that_never_reads_holds_up_nobody():
         assert 0 < daemon.metric("quantd_memory_used_bytes") <= 16 * MIB
         with quantd.Client(daemon.tcp, timeout=60) as client:
             (q,) = client.quantize([np.full((2048, 2048), 1.5, "float32")], "mxfp8")
-        assert (q.data == 0x7C).all()
+        assert (q.data == 0x7C).sum() == 2048 * 2048
         wait_for(lambda: daemon.metric("quantd_memory_used_bytes") == 0)
         assert daemon.metric("quantd_requests_total", code="CANCELLED") > 0 and unread
 
@@ -145,9 +146,9 @@ def tensor_file(entry):
     ("name", "content", "cause"),
     [
         ("model.safetensors", struct.pack("<Q", 10**8 + 1) + b"{}", "limit of 100000000"),
-        ("model.safetensors", struct.pack("<Q", 10**6 + 5) + b'{"a":' + b"[" * 10**6, "64"),
-        ("config.json", b'{"a":' * 10**6, "64"),
-        ("model.safetensors.index.json", b'{"a":' + b"[" * 10**6, "64"),
+        ("model.safetensors", struct.pack("<Q", 10**6 + 5) + b'{"a":' + b"[" * 10**6, TOO_DEEP),
+        ("config.json", b'{"a":' * 10**6, TOO_DEEP),
+        ("model.safetensors.index.json", b'{"a":' + b"[" * 10**6, TOO_DEEP),
         (
             "model.safetensors",
             tensor_file({"dtype": "BF16", "shape": [2**62, 4], "data_offsets": [0, 0]}),
