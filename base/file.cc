@@ -1,6 +1,7 @@
 #include "base/file.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -58,23 +59,36 @@ absl::StatusOr<File> File::OpenToRead(const std::filesystem::path& path) {
   return file;
 }
 
-absl::StatusOr<File> File::Create(const std::filesystem::path& path) {
-  return Open(path, O_RDWR | O_CREAT | O_EXCL);
+absl::StatusOr<File> File::Create(const std::filesystem::path& path, mode_t mode) {
+  const int descriptor = open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+  if (descriptor < 0) return ErrnoStatus(errno, path);
+  return File(descriptor, path);
 }
 
-absl::StatusOr<File> File::OpenRemote(const std::filesystem::path& stand_in,
-                                      std::shared_ptr<const Remote> remote) {
-  // Nothing can be read through such a descriptor.
-  QD_ASSIGN_OR_RETURN(File file, Open(stand_in, O_PATH));
+File File::OpenRemote(std::filesystem::path name, std::shared_ptr<const Remote> remote) {
+  File file(-1, std::move(name));
   file.remote_ = std::move(remote);
   return file;
 }
 
 absl::StatusOr<File> File::CreateTemporary() {
   QD_ASSIGN_OR_RETURN(const std::filesystem::path path, TemporaryPath());
-  QD_ASSIGN_OR_RETURN(File file, Create(path));
+  QD_ASSIGN_OR_RETURN(File file, Create(path, 0600));
   unlink(file.path().c_str());
   return file;
+}
+
+absl::StatusOr<File> File::CreateInMemory(std::string_view content) {
+  File file(memfd_create("quantd", MFD_CLOEXEC), "a file in memory");
+  if (file.descriptor() < 0) return ErrnoStatus(errno, file.path());
+  QD_RETURN_IF_ERROR(file.Write(0, std::ssize(content), content.data()));
+  return file;
+}
+
+absl::StatusOr<int64_t> File::Size() const {
+  if (remote_) return remote_->size();
+  QD_ASSIGN_OR_RETURN(const struct stat status, Stat());
+  return status.st_size;
 }
 
 absl::StatusOr<struct stat> File::Stat() const {
@@ -129,11 +143,13 @@ TemporaryFolder::~TemporaryFolder() {
   std::filesystem::remove_all(path_, ignored);
 }
 
-absl::Status CopyFile(const File& from, const File& to) {
-  QD_ASSIGN_OR_RETURN(const struct stat status, from.Stat());
-  std::vector<char> buffer(std::min<int64_t>(status.st_size, 8 << 20));
-  for (int64_t done = 0; done < status.st_size; done += std::ssize(buffer)) {
-    const int64_t bytes = std::min(std::ssize(buffer), status.st_size - done);
+absl::Status CopyFile(const File& from, const File& to,
+                      const std::function<absl::Status()>& go_on) {
+  QD_ASSIGN_OR_RETURN(const int64_t size, from.Size());
+  std::vector<char> buffer(std::min<int64_t>(size, 8 << 20));
+  for (int64_t done = 0; done < size; done += std::ssize(buffer)) {
+    const int64_t bytes = std::min(std::ssize(buffer), size - done);
+    if (go_on) QD_RETURN_IF_ERROR(go_on());
     QD_RETURN_IF_ERROR(from.Read(done, bytes, buffer.data()));
     QD_RETURN_IF_ERROR(to.Write(done, bytes, buffer.data()));
   }
@@ -142,12 +158,24 @@ absl::Status CopyFile(const File& from, const File& to) {
 
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, int64_t max_bytes) {
   QD_ASSIGN_OR_RETURN(const File file, File::OpenToRead(path));
-  QD_ASSIGN_OR_RETURN(const struct stat status, file.Stat());
-  if (status.st_size > max_bytes)
-    return Invalid(path.native(), ": ", status.st_size, " bytes is over the limit of ", max_bytes);
-  std::string content(status.st_size, '\0');
-  QD_RETURN_IF_ERROR(file.Read(0, status.st_size, content.data()));
+  return ReadFile(file, max_bytes);
+}
+
+absl::StatusOr<std::string> ReadFile(const File& file, int64_t max_bytes) {
+  QD_ASSIGN_OR_RETURN(const int64_t size, file.Size());
+  if (size > max_bytes)
+    return Invalid(file.path().native(), ": ", size, " bytes is over the limit of ", max_bytes);
+  std::string content(size, '\0');
+  QD_RETURN_IF_ERROR(file.Read(0, size, content.data()));
   return content;
+}
+
+void InheritAccess(const std::filesystem::path& replaced, const std::filesystem::path& path) {
+  struct stat was{};
+  if (stat(replaced.c_str(), &was) != 0) return;
+  // Only a member of the group may give it.
+  std::ignore = chown(path.c_str(), static_cast<uid_t>(-1), was.st_gid);
+  std::ignore = chmod(path.c_str(), was.st_mode & 07777);
 }
 
 absl::Status ReplaceFile(const std::filesystem::path& path, std::string_view content) {
@@ -155,6 +183,7 @@ absl::Status ReplaceFile(const std::filesystem::path& path, std::string_view con
   const int descriptor = open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor < 0) return ErrnoStatus(errno, path);
   const File file(descriptor, path);
+  InheritAccess(path, temporary);
   absl::Status status = file.Write(0, std::ssize(content), content.data());
   status.Update(file.Sync());
   if (status.ok() && std::rename(temporary.c_str(), path.c_str()) != 0)

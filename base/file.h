@@ -26,6 +26,7 @@ class Remote {
  public:
   virtual ~Remote() = default;
 
+  virtual int64_t size() const = 0;
   // Differs once the bytes do.
   virtual std::string Identity() const = 0;
   virtual absl::Status Read(int64_t offset, int64_t bytes, void* to) const = 0;
@@ -54,14 +55,14 @@ class File {
   static absl::StatusOr<File> Open(const std::filesystem::path& path, int flags);
   // Refuses anything but a regular file, and does not wait on a pipe.
   static absl::StatusOr<File> OpenToRead(const std::filesystem::path& path);
-  // Fails if the file exists.
-  static absl::StatusOr<File> Create(const std::filesystem::path& path);
+  // Fails if the file exists. The umask narrows `mode`.
+  static absl::StatusOr<File> Create(const std::filesystem::path& path, mode_t mode = 0666);
 
-  // Has the name, size and time of the file `stand_in`, and the bytes of `remote`.
-  static absl::StatusOr<File> OpenRemote(const std::filesystem::path& stand_in,
-                                         std::shared_ptr<const Remote> remote);
-  // Has no name, and so leaves nothing behind.
+  // Can only be read, and has no descriptor. Errors call it `name`.
+  static File OpenRemote(std::filesystem::path name, std::shared_ptr<const Remote> remote);
+  // These have no name, and so leave nothing behind. The first is under $TMPDIR.
   static absl::StatusOr<File> CreateTemporary();
+  static absl::StatusOr<File> CreateInMemory(std::string_view content = "");
 
   // Null for an ordinary file.
   const Remote* remote() const { return remote_.get(); }
@@ -69,6 +70,7 @@ class File {
   const std::filesystem::path& path() const { return path_; }
 
   absl::StatusOr<struct stat> Stat() const;
+  absl::StatusOr<int64_t> Size() const;
   // These move every byte or fail.
   absl::Status Read(int64_t offset, int64_t bytes, void* to) const;
   absl::Status Write(int64_t offset, int64_t bytes, const void* from) const;
@@ -99,8 +101,9 @@ class TemporaryFolder {
   const std::filesystem::path path_;
 };
 
-// All of `from`, into a new file or over an old one's bytes.
-absl::Status CopyFile(const File& from, const File& to);
+// All of `from`, into a new file or over an old one's bytes. It asks `go_on` often.
+absl::Status CopyFile(const File& from, const File& to,
+                      const std::function<absl::Status()>& go_on = nullptr);
 
 inline int64_t ModifiedNs(const struct stat& status) {
   return status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec;
@@ -108,11 +111,15 @@ inline int64_t ModifiedNs(const struct stat& status) {
 
 // Refuses a file that is larger than `max_bytes`.
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, int64_t max_bytes);
+absl::StatusOr<std::string> ReadFile(const File& file, int64_t max_bytes);
 
-// The file gets its new content whole or not at all.
+// The file gets its new content whole or not at all, and keeps its mode and group.
 absl::Status ReplaceFile(const std::filesystem::path& path, std::string_view content);
 
-// The same for a file that the user named, which may be a link, a pipe or a device. Those are
+// Gives `path` the mode and the group of `replaced`, if that exists.
+void InheritAccess(const std::filesystem::path& replaced, const std::filesystem::path& path);
+
+// ReplaceFile for a file that the user named, which may be a link, a pipe or a device. Those are
 // written through.
 absl::Status WriteNamedFile(const std::filesystem::path& path, std::string_view content);
 

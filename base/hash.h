@@ -6,7 +6,9 @@
 #include <string>
 #include <string_view>
 
+#include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
+#include "base/file.h"
 
 namespace quantd {
 
@@ -15,5 +17,11 @@ uint64_t Checksum(std::initializer_list<absl::Cord> parts);
 
 // The 128-bit form, as hex digits.
 std::string Digest(std::string_view text);
+// The same, of a file's content.
+absl::StatusOr<std::string> Digest(const File& file);
+
+// Of a file's size, of 256 pieces that are evenly spread from its start, and of one at its end.
+// That is all of a file of up to 256 pieces.
+absl::StatusOr<std::string> SampledDigest(const File& file, int64_t piece_bytes = 4096);
 
 }  // namespace quantd

@@ -127,8 +127,13 @@ absl::StatusOr<Config> ParseConfig(std::string_view text) {
 }
 
 absl::StatusOr<Config> ReadConfig(const std::filesystem::path& path) {
-  QD_ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxConfigBytes));
-  return About(path.native(), ParseConfig(text));
+  QD_ASSIGN_OR_RETURN(const File file, File::OpenToRead(path));
+  return ReadConfig(file);
+}
+
+absl::StatusOr<Config> ReadConfig(const File& file) {
+  QD_ASSIGN_OR_RETURN(const std::string text, ReadFile(file, kMaxConfigBytes));
+  return About(file.path().native(), ParseConfig(text));
 }
 
 std::string DumpConfig(const Config& config) {

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "base/file.h"
 #include "nlohmann/json.hpp"
 
 namespace quantd {
@@ -24,6 +25,7 @@ absl::StatusOr<Json> ParseJsonObject(std::string_view text);
 // wins), and the bare words Infinity and NaN are all taken.
 absl::StatusOr<Config> ParseConfig(std::string_view text);
 absl::StatusOr<Config> ReadConfig(const std::filesystem::path& path);
+absl::StatusOr<Config> ReadConfig(const File& file);
 // Gives Infinity and NaN back as they were.
 std::string DumpConfig(const Config& config);
 

@@ -26,6 +26,14 @@ std::string Printable(std::string_view text) {
   return printable;
 }
 
+std::string FormatBytes(double bytes) {
+  if (bytes < 1000) return absl::StrFormat("%.0f B", bytes);
+  const char* unit = "kMGTP";
+  bytes /= 1000;
+  for (; bytes >= 999.5 && unit[1] != '\0'; ++unit) bytes /= 1000;
+  return absl::StrFormat("%.3g %cB", bytes, *unit);
+}
+
 absl::Status InLines(absl::Status status) {
   status.SetPayload(kLinesPayload, absl::Cord());
   return status;

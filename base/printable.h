@@ -1,4 +1,4 @@
-// Text from files, made safe for a terminal.
+// Text for people to read.
 #pragma once
 
 #include <string>
@@ -8,8 +8,11 @@
 
 namespace quantd {
 
-// With each control character, a newline too, as an escape.
+// Safe for a terminal: each control character, a newline too, becomes an escape.
 std::string Printable(std::string_view text);
+
+// As "1.25 GB", in powers of ten.
+std::string FormatBytes(double bytes);
 
 // A message is printed as one line, unless it has been through this.
 absl::Status InLines(absl::Status status);

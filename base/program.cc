@@ -71,6 +71,30 @@ const char* Explain(const std::exception& error) {
 
 }  // namespace
 
+absl::Status RefuseEmptyArguments(int argc, char** argv) {
+  // A list with no item is empty too.
+  const auto empty = [](std::string_view text) {
+    return text.find_first_not_of(", ") == std::string_view::npos;
+  };
+  for (int i = 1; i < argc; ++i) {
+    const std::string_view argument = argv[i], before = argv[i - 1];
+    const size_t equals = argument.find('=');
+    if (argument.starts_with("--") && equals != std::string_view::npos &&
+        empty(argument.substr(equals + 1)))
+      return Invalid(argument.substr(0, equals), " has an empty value");
+    if (!empty(argument)) continue;
+    return before.starts_with("--") && before.find('=') == std::string_view::npos
+               ? Invalid(before, " has an empty value")
+               : Invalid("argument ", i, " is empty");
+  }
+  return absl::OkStatus();
+}
+
+std::string Variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
 void AllowManyFiles() {
   rlimit limit{};
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;

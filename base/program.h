@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 #include <string_view>
 
 #include "absl/status/status.h"
@@ -13,6 +14,13 @@ namespace quantd {
 //
 // Under `bazel run`, it first moves to the folder that the user ran Bazel from.
 int RunProgram(std::string_view name, const std::function<absl::Status()>& body);
+
+// Refuses an empty argument and a flag with nothing after its "=", as an unset variable leaves
+// them. The flag would be off in silence, or take the next argument for its value.
+absl::Status RefuseEmptyArguments(int argc, char** argv);
+
+// A variable of the environment. Empty if it is not set.
+std::string Variable(const char* name);
 
 // Raises the limit on open files as far as it goes.
 void AllowManyFiles();

@@ -32,13 +32,23 @@ absl::Status Invalid(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
 }
 
+// `status` with another message, and its code and payloads.
+inline absl::Status Reworded(const absl::Status& status, std::string_view message) {
+  absl::Status reworded(status.code(), message);
+  status.ForEachPayload([&](std::string_view type, const absl::Cord& payload) {
+    reworded.SetPayload(type, payload);
+  });
+  return reworded;
+}
+
 // `status` with "`subject`: " before its message.
 inline absl::Status About(std::string_view subject, const absl::Status& status) {
-  if (status.ok()) return status;
-  absl::Status longer(status.code(), absl::StrCat(subject, ": ", status.message()));
-  status.ForEachPayload(
-      [&](std::string_view type, const absl::Cord& payload) { longer.SetPayload(type, payload); });
-  return longer;
+  return status.ok() ? status : Reworded(status, absl::StrCat(subject, ": ", status.message()));
+}
+
+// `status` with `more` after its message.
+inline absl::Status Appending(const absl::Status& status, std::string_view more) {
+  return Reworded(status, absl::StrCat(status.message(), more));
 }
 
 template <class T>

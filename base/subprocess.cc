@@ -1,6 +1,7 @@
 #include "base/subprocess.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -27,11 +28,28 @@ struct Pipe {
   }
 };
 
+std::vector<char*> Pointers(const std::vector<std::string>& texts) {
+  std::vector<char*> pointers(texts.size() + 1);
+  for (size_t i = 0; i < texts.size(); ++i) pointers[i] = const_cast<char*>(texts[i].c_str());
+  return pointers;
+}
+
+std::vector<std::string> Environment(const std::map<std::string, std::string>& variables) {
+  std::vector<std::string> entries;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string text = *entry;
+    if (!variables.contains(text.substr(0, text.find('=')))) entries.push_back(text);
+  }
+  for (const auto& [name, value] : variables) entries.push_back(absl::StrCat(name, "=", value));
+  return entries;
+}
+
 }  // namespace
 
-absl::StatusOr<Subprocess> Subprocess::Start(const std::vector<std::string>& arguments) {
-  std::vector<char*> argv(arguments.size() + 1);
-  for (size_t i = 0; i < arguments.size(); ++i) argv[i] = const_cast<char*>(arguments[i].c_str());
+absl::StatusOr<Subprocess> Subprocess::Start(const std::vector<std::string>& arguments,
+                                             const std::map<std::string, std::string>& variables) {
+  const std::vector<std::string> environment = Environment(variables);
+  const std::vector<char*> argv = Pointers(arguments), envp = Pointers(environment);
   QD_ASSIGN_OR_RETURN(Pipe output, Pipe::Open());
   // A successful exec closes this one; a failed one sends its errno.
   QD_ASSIGN_OR_RETURN(Pipe failure, Pipe::Open());
@@ -41,7 +59,7 @@ absl::StatusOr<Subprocess> Subprocess::Start(const std::vector<std::string>& arg
   if (pid == 0) {
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     if (getppid() == parent && dup2(output.write.descriptor(), STDOUT_FILENO) >= 0)
-      execvp(argv[0], argv.data());
+      execvpe(argv[0], argv.data(), envp.data());
     const int error = errno;
     _exit(write(failure.write.descriptor(), &error, sizeof(error)) < 0 ? 126 : 127);
   }
@@ -69,10 +87,14 @@ Subprocess::~Subprocess() {
   Wait();
 }
 
-std::optional<std::string> Subprocess::ReadLine() {
+std::optional<std::string> Subprocess::ReadLine(const std::function<bool()>& stop) {
+  constexpr int kPollMs = 100;
   std::string line;
-  char byte = 0;
-  while (TEMP_FAILURE_RETRY(read(output_.descriptor(), &byte, 1)) == 1) {
+  while (true) {
+    if (stop && stop()) return std::nullopt;
+    if (pollfd ready{output_.descriptor(), POLLIN, 0}; poll(&ready, 1, kPollMs) <= 0) continue;
+    char byte = 0;
+    if (TEMP_FAILURE_RETRY(read(output_.descriptor(), &byte, 1)) != 1) break;
     if (byte == '\n') return line;
     line += byte;
   }

@@ -2,6 +2,8 @@
 
 #include <sys/types.h>
 
+#include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -17,13 +19,16 @@ namespace quantd {
 class Subprocess {
  public:
   // `arguments[0]` is looked up on the PATH. The status is kNotFound if it cannot be run.
-  static absl::StatusOr<Subprocess> Start(const std::vector<std::string>& arguments);
+  // `variables` go into its environment, over this process's.
+  static absl::StatusOr<Subprocess> Start(const std::vector<std::string>& arguments,
+                                          const std::map<std::string, std::string>& variables = {});
   Subprocess(Subprocess&& other) noexcept;
   Subprocess& operator=(Subprocess&&) = delete;
   ~Subprocess();
 
-  // The next line of its output. Absent at the end.
-  std::optional<std::string> ReadLine();
+  // The next line of its output. Absent at the end, and once `stop`, which is asked several times a
+  // second, says so.
+  std::optional<std::string> ReadLine(const std::function<bool()>& stop = nullptr);
 
   // Its exit code, or 128 plus the signal that ended it.
   int Wait();

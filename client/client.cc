@@ -55,15 +55,12 @@ Cast::Alignment AlignmentOf(const Job& job) {
   return {std::lcm(own.rows, other.rows), std::lcm(own.columns, other.columns)};
 }
 
-// A daemon takes a window of one stored matrix. Release 0.1.0 would read it as it lies.
-void ChooseWhoTransposes(const Fleet& fleet, Job& job) {
+// A daemon takes a window of one stored matrix, so each matrix must start where a window can.
+void ChooseWhoTransposes(Job& job) {
   const int64_t run = job.places[kValues].transposed_rows;
   auto* file = std::get_if<InFile>(&job.places[kValues].where);
   if (run == 0 || file == nullptr) return;
-  file->shared &= (run >= job.cast.window.rows || run % AlignmentOf(job).rows == 0) &&
-                  std::ranges::all_of(fleet.connections(), [](const auto& daemon) {
-                    return daemon->info().transposed_files();
-                  });
+  file->shared &= run >= job.cast.window.rows || run % AlignmentOf(job).rows == 0;
 }
 
 bool IsLocal(const Slab& slab) {
@@ -309,7 +306,7 @@ absl::Status Client::Run(std::span<Job> jobs, const Progress& progress) const {
   std::set<std::string> formats;
   for (Job& job : jobs) {
     QD_RETURN_IF_ERROR(About(job.name, CheckJob(job)));
-    ChooseWhoTransposes(fleet_, job);
+    ChooseWhoTransposes(job);
     if (job.cast.kernel.op != Op::kAmax) formats.insert(NameOf(job.cast.kernel.format));
     if (job.source) formats.insert(NameOf(job.source->cast.kernel.format));
   }
@@ -342,7 +339,7 @@ absl::Status Client::Run(std::span<Job> jobs, const Progress& progress) const {
 }
 
 bool Client::Shares(const InFile& file, bool write) const {
-  return SharesFile(fleet_, *pool_, size_.slab_bytes, file, write);
+  return SharesFile(fleet_, *pool_, file, write);
 }
 
 absl::StatusOr<std::vector<QuantizedTensor>> Client::Quantize(std::span<const TensorView> tensors,
@@ -358,9 +355,8 @@ absl::StatusOr<std::vector<QuantizedTensor>> Client::Quantize(std::span<const Te
              Window::Whole(tensor.rows, tensor.columns),
              options}};
     QD_RETURN_IF_ERROR(About(job.name, job.cast.Check()));
-    QuantizedTensor& output = outputs.emplace_back(
-        parsed, options.layout() == ScaleLayout::kSwizzled, tensor.rows, tensor.columns);
-    output.scale_layout = options.scale_layout;
+    QuantizedTensor& output =
+        outputs.emplace_back(parsed, options.scale_layout, tensor.rows, tensor.columns);
     output.data.resize(job.cast.ExtentOf(kData).bytes());
     output.scale.resize(job.cast.ExtentOf(kScale).bytes());
     job.places = {Place{InMemory{const_cast<void*>(tensor.values)}, tensor.pitch},
@@ -383,7 +379,7 @@ absl::StatusOr<std::vector<std::vector<uint8_t>>> Client::Dequantize(
     Job job{absl::StrCat("tensor ", jobs.size()),
             {{Op::kDequantize, tensor.format, dtype},
              Window::Whole(tensor.rows, tensor.columns),
-             {.swizzled = tensor.swizzled, .scale_layout = tensor.scale_layout}}};
+             {.scale_layout = tensor.scale_layout}}};
     if (tensor.format->has_global_scale) job.cast.options.global_scale = tensor.global_scale;
     QD_RETURN_IF_ERROR(About(job.name, job.cast.Check()));
     if (std::ssize(tensor.data) != job.cast.ExtentOf(kData).bytes() ||

@@ -46,15 +46,13 @@ struct TensorView {
 
 struct QuantizedTensor {
   Format format;
-  bool swizzled = false;
+  ScaleLayout scale_layout = ScaleLayout::kPlain;
   int64_t rows = 0, columns = 0;
   std::vector<uint8_t> data, scale;
   // nvfp4 only.
   float global_scale = 0;
   // The input held a NaN or an infinity.
   bool nonfinite = false;
-  // Unless it is `swizzled`.
-  ScaleLayout scale_layout = ScaleLayout::kPlain;
 };
 
 // Cuts tensors of any size into slabs and keeps many in flight. Thread-safe.

@@ -117,8 +117,10 @@ absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(const std::string& 
   Call call(*connection);
   call.context()->set_deadline(std::chrono::system_clock::now() + kConnectTime);
   const grpc::Status status = call.stub().GetInfo(call.context(), {}, &connection->info_);
-  if (status.ok()) return connection;
-  return CannotReach(address, status, credentials.UsesTls(address));
+  if (!status.ok()) return CannotReach(address, status, credentials.UsesTls(address));
+  if (!IsTooOld(connection->info_.version())) return connection;
+  return Invalid("the daemon at ", address, ", quantd ", connection->info_.version(),
+                 ", is too old for this client, which needs ", kOldestDaemon, " or later");
 }
 
 absl::Status Connection::CheckFormat(std::string_view name) const {

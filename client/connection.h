@@ -43,7 +43,8 @@ class Call {
 class Connection {
  public:
   // `address` is HOST:PORT or unix:PATH. Opens `channels` connections, since one carries only a
-  // fraction of what a daemon can take. Fails, naming the address, if the daemon does not answer.
+  // fraction of what a daemon can take. Fails, naming the address, if the daemon does not answer
+  // or is too old.
   static absl::StatusOr<std::unique_ptr<Connection>> Open(const std::string& address, int channels,
                                                           const Credentials& credentials = {});
 

@@ -1,10 +1,16 @@
 #include "client/policy.h"
 
 #include <algorithm>
+#include <cstring>
+#include <string>
 
 #include "base/source_fault.h"
 
 namespace quantd {
+
+bool IsTooOld(std::string_view version) {
+  return strverscmp(std::string(version).c_str(), std::string(kOldestDaemon).c_str()) < 0;
+}
 
 Remedy RemedyFor(const absl::Status& failure) {
   if (IsSourceFault(failure)) return Remedy::kDiscard;

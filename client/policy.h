@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <string_view>
 
 #include "absl/status/status.h"
 
@@ -24,6 +25,10 @@ enum class Remedy : uint8_t {
 
 // `failure` is not a cancellation that the caller asked for.
 Remedy RemedyFor(const absl::Status& failure);
+
+// The oldest release of the daemon that a client works with.
+inline constexpr std::string_view kOldestDaemon = "0.2.0";
+bool IsTooOld(std::string_view version);
 
 inline constexpr int kMaxSends = 3;
 inline constexpr std::chrono::seconds kConnectTime(5);

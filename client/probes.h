@@ -1,4 +1,4 @@
-// Questions about what a daemon can reach, put as casts so that a daemon of any release answers.
+// Questions about what a daemon can reach.
 #pragma once
 
 #include <cstdint>
@@ -13,9 +13,8 @@
 
 namespace quantd {
 
-// See Client::Shares. No response holds more than `slab_bytes` of values.
-bool SharesFile(const Fleet& fleet, ThreadPool& pool, int64_t slab_bytes, const InFile& file,
-                bool write);
+// See Client::Shares.
+bool SharesFile(const Fleet& fleet, ThreadPool& pool, const InFile& file, bool write);
 
 // Finds the daemons that hold regions, whichever connection or process has their leases.
 // Thread-safe.

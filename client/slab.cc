@@ -32,10 +32,6 @@ v1::Orientation ToWire(Orientation orientation) {
                                                  : v1::ORIENTATION_ROWWISE;
 }
 
-v1::ScaleLayout LayoutToWire(bool swizzled) {
-  return ToWire(swizzled ? ScaleLayout::kSwizzled : ScaleLayout::kPlain);
-}
-
 v1::ScaleLayout ToWire(ScaleLayout layout) {
   return static_cast<v1::ScaleLayout>(static_cast<int>(layout) + v1::SCALE_LAYOUT_PLAIN);
 }
@@ -161,7 +157,7 @@ absl::Status Slab::FillInput(v1::Tensor& tensor) const {
   }
   v1::QuantizedTensor& quantized = *tensor.mutable_quantized();
   quantized.set_format(NameOf(cast.kernel.format));
-  quantized.set_scale_layout(ToWire(cast.options.layout()));
+  quantized.set_scale_layout(ToWire(cast.options.scale_layout));
   if (cast.options.global_scale) quantized.set_global_scale(*cast.options.global_scale);
   quantized.set_global_scale_divides(cast.options.global_scale_divides);
   QD_RETURN_IF_ERROR(FillBuffer(kData, *quantized.mutable_data()));
@@ -171,7 +167,7 @@ absl::Status Slab::FillInput(v1::Tensor& tensor) const {
 absl::Status Slab::Fill(v1::QuantizeItem& item) const {
   const CastOptions& options = cast.options;
   item.set_format(NameOf(cast.kernel.format));
-  item.set_scale_layout(ToWire(options.layout()));
+  item.set_scale_layout(ToWire(options.scale_layout));
   item.set_orientation(ToWire(cast.kernel.orientation));
   if (options.amax) item.set_amax(*options.amax);
   item.set_amax_set(amax_set);

@@ -11,7 +11,6 @@ class Connection;
 
 v1::DataType ToWire(DType dtype);
 v1::Orientation ToWire(Orientation orientation);
-v1::ScaleLayout LayoutToWire(bool swizzled);
 v1::ScaleLayout ToWire(ScaleLayout layout);
 
 // What a slab adds to its job's results.

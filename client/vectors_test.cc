@@ -13,7 +13,9 @@ namespace {
 using Json = nlohmann::json;
 
 Json Vectors(const char* name) {
-  return Json::parse(ReadFile("tests/data/clients.json", 1 << 20).value()).at(name);
+  Json vectors = Json::parse(ReadFile("tests/data/clients.json", 1 << 20).value()).at(name);
+  EXPECT_FALSE(vectors.empty()) << name;
+  return vectors;
 }
 
 TEST(VectorsTest, Remedies) {
@@ -30,12 +32,19 @@ TEST(VectorsTest, Remedies) {
 
 TEST(VectorsTest, Constants) {
   const Json ours = {{"max_sends", kMaxSends},
+                     {"oldest_daemon", kOldestDaemon},
                      {"connect_seconds", kConnectTime.count()},
                      {"busy_seconds", kBusyTime.count()},
                      {"ping_interval_seconds", kPingInterval.count()},
                      {"ping_timeout_seconds", kPingTimeout.count()},
                      {"slab_bytes", kSlabBytes}};
   EXPECT_EQ(ours, Vectors("constants"));
+}
+
+TEST(VectorsTest, VersionsAreComparedAsNumbers) {
+  for (const char* old : {"", "0.0.1", "0.1.0", "0.1.10"}) EXPECT_TRUE(IsTooOld(old)) << old;
+  for (const char* recent : {"0.2.0", "0.2.1", "0.10.0", "1.0.0"})
+    EXPECT_FALSE(IsTooOld(recent)) << recent;
 }
 
 TEST(VectorsTest, CallSizes) {
@@ -86,6 +95,9 @@ TEST(VectorsTest, TokenFiles) {
     ASSERT_OK(ReplaceFile(folder / "tokens", one["text"].get<std::string>()));
     const auto file = TokenFile::Open(folder / "tokens");
     EXPECT_EQ(file.ok() ? Json((*file)->Tokens()) : Json(), one["tokens"]) << one;
+    if (!file.ok()) {
+      EXPECT_THAT(file, IsRefused("token")) << one;
+    }
   }
 }
 

@@ -1,9 +1,9 @@
-# ./bazelw run //tools:package && docker build --file deploy/Dockerfile --tag quantd:0.2.0 dist
+# ./bazelw run //tools:package && docker build --file deploy/Dockerfile --tag quantd:0.3.0 dist
 # The package needs only glibc. NVIDIA's container runtime brings the driver.
 ARG BASE=debian:12-slim
 FROM ${BASE}
 
-ARG VERSION=0.2.0
+ARG VERSION=0.3.0
 ADD quantd-${VERSION}-linux-x86_64.tar.gz /opt/
 
 ENV PATH=/opt/quantd/bin:/usr/local/bin:/usr/bin:/bin \

@@ -53,7 +53,7 @@ int64_t Regions(int64_t elements, int64_t side) {
 
 Extent MeasureScales(const Cast& cast, int64_t rows, int64_t columns) {
   const FormatInfo& format = cast.kernel.format.info();
-  const ScaleLayout layout = cast.options.layout();
+  const ScaleLayout layout = cast.options.scale_layout;
   const int64_t down = Regions(rows, format.region_rows);
   const int64_t across = Regions(columns, format.region_columns);
   int64_t row_bytes = RoundUp<int64_t>(down, kColumnRows) * 4;
@@ -155,7 +155,7 @@ Cast::Alignment Cast::WindowAlignment() const {
   const int64_t cut = kernel.fused == FusedOp::kNone && !kernel.calibrated ? 1 : 0;
   if (kernel.op == Op::kAmax || format.region_rows == kWhole) return {1, cut};
   if (format.region_columns == kWhole) return {1, kernel.op == Op::kQuantize ? 0 : 1};
-  const ScaleLayout layout = options.layout();
+  const ScaleLayout layout = options.scale_layout;
   int64_t down = layout == ScaleLayout::kSwizzled ? kSwizzleRows : kColumnRows;
   if (layout == ScaleLayout::kPlain) down = format.region_rows;
   const bool fours = layout == ScaleLayout::kSwizzled || layout == ScaleLayout::kPackedE8m0;
@@ -191,7 +191,7 @@ Task Cast::MakeTask(const PerPart<Plane>& planes, TaskResult* result) const {
                   .rounding = options.scale_rounding,
                   .global_divides = options.global_scale_divides},
       .amax_in_result = NeedsAmaxPass(),
-      .layout = options.layout(),
+      .layout = options.scale_layout,
       .stochastic = options.stochastic_seed.has_value(),
       .seed = options.stochastic_seed.value_or(0),
       .first_index = static_cast<uint64_t>(window.row * window.total_columns + window.column),

@@ -39,8 +39,7 @@ struct Window {
 };
 
 struct CastOptions {
-  // Short for a `scale_layout` of kSwizzled.
-  bool swizzled = false;
+  ScaleLayout scale_layout = ScaleLayout::kPlain;
   // The tensor's largest magnitude, for fp8-tensor and nvfp4. If absent it is computed.
   std::optional<float> amax;
   // nvfp4's global scale: an alternative to `amax` when quantizing, and needed to dequantize.
@@ -52,7 +51,6 @@ struct CastOptions {
   ScaleRounding scale_rounding = ScaleRounding::kNone;
   // Elements round stochastically if this is set.
   std::optional<uint64_t> stochastic_seed;
-  ScaleLayout scale_layout = ScaleLayout::kPlain;
   FusedOptions fused;
   // A fused cast also writes its op's result, as BF16.
   bool wide_output = false;
@@ -61,8 +59,6 @@ struct CastOptions {
   // If it is not zero, the window is the most that one of this many experts has. The parts hold
   // theirs one after another, and kRowCounts has an int32 for each. No other row is touched.
   int64_t experts = 0;
-
-  ScaleLayout layout() const { return swizzled ? ScaleLayout::kSwizzled : scale_layout; }
 };
 
 // The buffers that a cast can have.

@@ -47,7 +47,7 @@ std::string CheckShape(const Cast& cast) {
     if (!fault.empty()) return fault;
   }
   const int64_t padded = RoundUp<int64_t>(std::max<int64_t>(window.columns, 1), 128);
-  const int64_t row_step = cast.options.layout() == ScaleLayout::kPlain ? 1 : kSwizzleRows;
+  const int64_t row_step = cast.options.scale_layout == ScaleLayout::kPlain ? 1 : kSwizzleRows;
   const int64_t most_rows = kMaxCastElements / padded / std::max<int64_t>(cast.options.experts, 1) /
                             (cast.kernel.fused == FusedOp::kSiluMul ? 2 : 1);
   if (RoundUp(std::max<int64_t>(window.rows, 1), row_step) > most_rows) {
@@ -89,7 +89,7 @@ std::string CheckQuantizeOptions(const Cast& cast) {
   if ((options.amax_cap && !format.fp8()) || (rounds && !format.float_scales()))
     return Say("amax_cap and scale_rounding are for the fp8 formats, not ", format.name);
   if (rounds && options.scale_rounding != ScaleRounding::kPowerOfTwo &&
-      options.layout() == ScaleLayout::kPackedE8m0)
+      options.scale_layout == ScaleLayout::kPackedE8m0)
     return "packed-ue8m0 scales are rounded to powers of two, and in no other way";
   if (options.amax_cap && !(*options.amax_cap > 0)) return Say("amax_cap must be positive");
   if (cast.NeedsAmaxPass() && !cast.window.whole()) {
@@ -101,8 +101,8 @@ std::string CheckQuantizeOptions(const Cast& cast) {
 std::string CheckOptions(const Cast& cast) {
   if (cast.kernel.op == Op::kAmax) return "";
   const FormatInfo& format = cast.kernel.format.info();
-  if (!format.Has(cast.options.layout()))
-    return Say(format.name, " has no ", NameOf(cast.options.layout()), " scale layout");
+  if (!format.Has(cast.options.scale_layout))
+    return Say(format.name, " has no ", NameOf(cast.options.scale_layout), " scale layout");
   if (cast.kernel.orientation != Orientation::kRowwise && !format.transposes) {
     return Say(format.name, " has no transposed output");
   }
@@ -142,7 +142,7 @@ std::string CheckCalibrated(const Cast& cast) {
   const Kernel& kernel = cast.kernel;
   if (!kernel.calibrated) return "";
   if (kernel.op != Op::kQuantize || kernel.orientation != Orientation::kRowwise ||
-      kernel.fused != FusedOp::kNone || cast.options.layout() != ScaleLayout::kPlain ||
+      kernel.fused != FusedOp::kNone || cast.options.scale_layout != ScaleLayout::kPlain ||
       cast.options.stochastic_seed || cast.options.experts != 0) {
     return "statistics are for a row-wise quantize with plain scales, no fused op and no "
            "stochastic rounding";

@@ -34,15 +34,15 @@ def test_the_commands_run(tmp_path, page):
         for language, code in blocks:
             code = code.replace("127.0.0.1:7470", daemon.tcp)
             code = code.replace("unix:/run/quantd.sock", daemon.unix)
-            runner = ["bash", "-e"] if language == "sh" else [sys.executable]
+            runner = ["bash", "-eo", "pipefail"] if language == "sh" else [sys.executable]
             subprocess.run([*runner, "-c", code], cwd=tmp_path, check=True)
 
 
 def test_the_docs_name_every_flag_of_the_programs():
     pages = "".join(path.read_text() for path in ROOT.glob("docs/*.md"))
     commands = ["quantize", "dequantize", "verify", "cast", "bench", "roofline", "info"]
-    commands += ["calibrate", "evaluate"]
+    commands += ["calibrate", "evaluate", "run-spec"]
     helps = [quantctl(command, "--help").stdout for command in commands]
     helps.append(subprocess.check_output([QUANTD, "--help"], text=True))
     flags = {flag for text in helps for flag in re.findall(r"--[\w-]+", text)}
-    assert len(flags) > 60 and {flag for flag in flags if flag not in pages} == set()
+    assert len(flags) > 60 and flags - set(re.findall(r"--[\w-]+", pages)) == set()

@@ -30,6 +30,14 @@ absl::Status PrepareFolders(const BenchFlags& flags) {
   return ErrnoStatus(ENOENT, flags.html);
 }
 
+absl::Status CheckInputsStay(const DaemonFlags& daemons, const BenchFlags& flags) {
+  std::vector<NamedLocation> inputs = daemons.Files();
+  inputs.push_back({"--baseline", flags.baseline});
+  inputs.push_back({"--servers-file", flags.servers_file});
+  for (const std::string& path : flags.merge) inputs.push_back({"--merge", path});
+  return CheckApart(inputs, std::array{NamedLocation{"--html", flags.html}});
+}
+
 absl::Status Export(const BenchFlags& flags, const bench::Results& results) {
   const std::string stamp = absl::FormatTime("%Y%m%d_%H%M%S", absl::Now(), absl::LocalTimeZone());
   const auto save = [&](const fs::path& path, const std::string& content) {
@@ -116,6 +124,7 @@ absl::Status RunBench(const CommonFlags& common, const BenchFlags& flags) {
     return absl::OkStatus();
   }
   if (std::isnan(flags.row_seconds)) return Invalid("--row-seconds must be a number");
+  QD_RETURN_IF_ERROR(CheckInputsStay(common.daemons, flags));
   QD_RETURN_IF_ERROR(PrepareFolders(flags));
   std::optional<bench::Results> baseline;
   if (!flags.baseline.empty()) {

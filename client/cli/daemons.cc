@@ -1,10 +1,7 @@
 #include "client/cli/daemons.h"
 
 #include <filesystem>
-#include <map>
 
-#include <iostream>
-#include "absl/strings/str_join.h"
 #include "base/program.h"
 #include "base/status_macros.h"
 
@@ -70,24 +67,14 @@ absl::StatusOr<Daemons> Daemons::Open(const DaemonFlags& flags,
   QD_ASSIGN_OR_RETURN(Servers servers, Servers::Find(flags, data_roots));
   QD_ASSIGN_OR_RETURN(Client client, Client::Connect({.servers = servers.addresses,
                                                       .credentials = flags.credentials}));
-  for (const absl::Status& status : client.fleet().unreached())
-    std::cerr << "quantctl: warning: " << status.message() << '\n';
   return Daemons{std::move(servers.private_daemon), std::move(client)};
 }
 
-std::string Daemons::DescribeDevices() const {
-  std::map<std::string, int> counts;
-  for (const auto& connection : client.fleet().connections()) {
-    const std::string& reason = connection->info().cpu_reason();
-    for (const v1::Device& device : connection->info().devices()) {
-      ++counts[device.is_gpu() ? device.model()
-                               : absl::StrCat("CPU (", device.model(), ")",
-                                              reason.empty() ? "" : ", because ", reason)];
-    }
-  }
-  return absl::StrJoin(counts, "; ", [](std::string* out, const auto& entry) {
-    absl::StrAppend(out, entry.first, entry.second > 1 ? absl::StrCat(" x", entry.second) : "");
-  });
+std::vector<NamedLocation> DaemonFlags::Files() const {
+  return {{"--token-file", credentials.token_file},
+          {"--tls-ca", credentials.tls_ca},
+          {"--tls-cert", credentials.tls_cert},
+          {"--tls-key", credentials.tls_key}};
 }
 
 }  // namespace quantd

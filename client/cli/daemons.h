@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "base/subprocess.h"
+#include "client/checkpoint/storage/location.h"
 #include "client/client.h"
 
 namespace quantd {
@@ -16,6 +17,9 @@ struct DaemonFlags {
   Credentials credentials;
   // For the private daemon.
   std::string devices;
+
+  // Those that the credentials name.
+  std::vector<NamedLocation> Files() const;
 };
 
 struct Servers {
@@ -31,9 +35,6 @@ struct Servers {
 struct Daemons {
   static absl::StatusOr<Daemons> Open(const DaemonFlags& flags,
                                       const std::vector<std::string>& data_roots = {});
-
-  // As "NVIDIA H100 80GB HBM3 x8". For the CPU it says why there is no GPU.
-  std::string DescribeDevices() const;
 
   std::optional<Subprocess> private_daemon;
   Client client;

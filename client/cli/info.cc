@@ -3,6 +3,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/json.h"
+#include "base/printable.h"
 #include "base/status_macros.h"
 #include "client/bench/sweep.h"
 #include "client/cli/commands.h"
@@ -67,6 +68,7 @@ Config AsJson(const std::string& address, const v1::GetInfoResponse& info) {
 
 absl::Status RunInfo(const CommonFlags& common) {
   QD_ASSIGN_OR_RETURN(const Daemons daemons, Daemons::Open(common.daemons));
+  for (const absl::Status& status : daemons.client.fleet().unreached()) Warn(status.message());
   Config json = Config::array();
   std::vector<std::string> texts;
   for (const auto& connection : daemons.client.fleet().connections()) {

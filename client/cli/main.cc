@@ -2,15 +2,13 @@
 #include "CLI/CLI.hpp"
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
-#include "base/printable.h"
 #include "base/program.h"
 #include "base/rows.h"
 #include "base/status_macros.h"
 #include "base/version.h"
-#include "client/checkpoint/storage/mirror.h"
 #include "client/cli/commands.h"
+#include "client/cli/job_flags.h"
 #include "client/roofline/catalog.h"
-#include "kernels/names.h"
 
 namespace quantd {
 namespace {
@@ -23,19 +21,21 @@ class CommandLine {
     app_.footer(
         "Example:\n  quantctl quantize HuggingFaceTB/SmolLM2-135M-Instruct out --recipe "
         "nvfp4-mixed\n\nExit codes: 0 done, 2 wrong input or usage, 1 anything else.");
-    AddQuantize();
-    AddDequantize();
-    AddVerify();
-    AddCalibrate();
-    AddEvaluate();
-    AddCast();
+    AddJobCommands(std::bind_front(&CommandLine::AddJob, this), spec_);
     AddBench();
     AddRoofline();
     Add("info", "Describes the daemon and its devices", "quantctl info --server 127.0.0.1:7470",
         [this] { return RunInfo(common_); });
+    CLI::App& run_spec = Add(
+        "run-spec", "For programs: runs the JobSpec on stdin, and prints its events, all as JSON",
+        R"(echo '{"verify": {"checkpoint": "out"}}' | quantctl run-spec)",
+        [this] { return RunSpec(common_); });
+    run_spec.remove_option(run_spec.get_option("--json"));
+    for (CLI::App* command : app_.get_subcommands(nullptr)) RefuseFlagsAsValues(*command);
   }
 
   absl::Status Run(int argc, char** argv) {
+    QD_RETURN_IF_ERROR(RefuseEmptyArguments(argc, argv));
     try {
       app_.parse(argc, argv);
     } catch (const CLI::ParseError& error) {
@@ -44,9 +44,7 @@ class CommandLine {
       return Invalid(unknown ? absl::StrCat("there is no command \"", argv[1], "\"") : error.what(),
                      "; see --help");
     }
-    const absl::Status status = chosen_();
-    const absl::Status named(status.code(), WithAddresses(status.message()));
-    return IsInLines(status) ? InLines(named) : named;
+    return chosen_();
   }
 
  private:
@@ -89,204 +87,23 @@ class CommandLine {
     return command;
   }
 
-  // For the commands that read models.
-  void AddReading(CLI::App& command, std::string& revision) {
-    command
-        .add_option("--revision", revision,
-                    "A branch, tag or commit of the source, if that is a Hugging Face id")
-        ->type_name("REV");
+  CLI::App& AddJob(const std::string& name, const std::string& help, const std::string& example) {
+    CLI::App& command = Add(name, help, example, [this] { return RunAndPrint(common_, spec_); });
     command.add_flag("--json-progress", common_.json_progress,
                      "Gives progress as lines of JSON, on stderr");
+    return command;
   }
 
-  static std::vector<CLI::Option*> AddRunning(CLI::App& command, RunFlags& run,
-                                              const std::string& otherwise) {
-    return {command
-                .add_option(
-                    "--text", run.text,
-                    "Plain text, or JSON Lines with `text` or chat `messages`. The default is " +
-                        otherwise)
-                ->type_name("FILE"),
-            command.add_option("--tokens", run.tokens, "How many tokens to run, at most")
-                ->check(CLI::Range(2, 1 << 26).description(""))
-                ->type_name("N"),
-            command.add_flag("--trust-remote-code", run.trust_remote_code,
-                             "Runs the code in the model's own folder")};
-  }
-
-  void AddFiles(CLI::App& command, const std::string& source, const std::string& destination) {
-    command.add_option("SRC", convert_.source, source)->required();
-    command.add_option("DST", convert_.destination, destination)->required();
-    command.add_flag("--overwrite", convert_.overwrite, "Replaces DST if it exists");
-    command.add_flag("--dry-run", convert_.dry_run,
-                     "Prints the plan from the headers alone, and writes nothing");
-    AddReading(command, convert_.revision);
-  }
-
-  void AddQuantize() {
-    CLI::App& command =
-        Add("quantize", "Quantizes a model, which may itself be quantized",
-            "quantctl quantize HuggingFaceTB/SmolLM2-135M-Instruct out --format nvfp4",
-            [this] { return RunQuantize(common_, convert_); });
-    AddFiles(command, "A model folder, a .safetensors file, a Hugging Face id or an s3:// address",
-             "The folder or s3:// prefix to create");
-    AddTarget(command);
-    CLI::Option* statistics =
-        command
-            .add_option("--statistics", convert_.statistics,
-                        "What `calibrate` wrote. It lessens the error of four-bit weights")
-            ->type_name("FILE");
-    CLI::Option* calibrate =
-        command.add_flag("--calibrate", convert_.calibrate, "Runs `calibrate` first")
-            ->excludes(statistics);
-    for (CLI::Option* option : AddRunning(command, convert_.run, "random tokens"))
-      option->needs(calibrate);
-    command
-        .add_option(
-            "--min-sqnr", convert_.min_sqnr,
-            "Measures first, and keeps each tensor that falls below this, with its fused partners")
-        ->type_name("DB")
-        ->excludes("--dry-run");
-    command
-        .add_option("--skip", convert_.skip,
-                    "Keeps a module and all under it, or with re: those that a regular expression "
-                    "matches; may be repeated")
-        ->type_name("PATTERN")
-        ->allow_extra_args(false);
-    AddAudience(command, convert_.audience,
-                "Promises that these load it: adapts the plan to them, or refuses the job");
-    command.add_option("--report", convert_.report, "Writes each tensor's fate and error as JSON")
-        ->type_name("FILE");
-    AddParts(command);
-    // Parts must have the very same statistics.
-    calibrate->excludes("--shard");
-  }
-
-  void AddTarget(CLI::App& command) {
-    TargetFlags& target = convert_.target;
-    command
-        .add_option("--format", target.format,
-                    "nvfp4, nvfp4-w4a4, int4, int4-32, mxfp4, mxfp8, fp8-block, fp8-row or "
-                    "fp8-tensor, with :RULE if wanted")
-        ->type_name("SCHEME");
-    command
-        .add_option("--recipe", target.recipe,
-                    "nvfp4-mixed: MLPs and experts in nvfp4-w4a4, and the rest in FP8. "
-                    "nvfp4-experts: routed experts alone")
-        ->type_name("NAME");
-    command
-        .add_option("--set", target.settings,
-                    "Gives a format, or `keep`, to attention, mlp, experts, shared-experts or a "
-                    "pattern as for "
-                    "--skip; may be repeated, and the last match wins")
-        ->type_name("SELECTOR=SCHEME")
-        ->allow_extra_args(false);
-    command.add_option("--kv-cache", target.kv_cache,
-                       "fp8: declares an FP8 KV cache, and stores its scales");
-    command
-        .add_option("--dialect", target.dialect,
-                    "compressed-tensors, fp8 (DeepSeek's, for fp8-block), modelopt (for NVFP4 and "
-                    "the recipes) or "
-                    "mxfp4 (gpt-oss's)")
-        ->capture_default_str();
-  }
-
-  void AddCalibrate() {
-    CLI::App& command =
-        Add("calibrate", "Runs a model a layer at a time, and sums up each layer's inputs",
-            "quantctl calibrate model statistics.safetensors --text chats.jsonl",
-            [this] { return RunCalibrate(common_, convert_); });
-    command.add_option("SRC", convert_.source, "A model, which may be quantized")->required();
-    command.add_option("STATISTICS", convert_.destination, "The .safetensors file to create")
-        ->required();
-    command.add_flag("--overwrite", convert_.overwrite, "Replaces that file if it exists");
-    AddRunning(command, convert_.run, "random tokens");
-    AddReading(command, convert_.revision);
-  }
-
-  void AddEvaluate() {
-    CLI::App& command =
-        Add("evaluate", "Measures how far a checkpoint's predictions are from its original's",
-            "quantctl evaluate out --against model --max-kl 0.2",
-            [this] { return RunEvaluate(common_, evaluate_); });
-    command.add_option("DIR", evaluate_.checkpoint, "A quantized model")->required();
-    command.add_option("--against", evaluate_.against, "The original")
-        ->type_name("SRC")
-        ->required();
-    command.add_option("--max-kl", evaluate_.max_kl, "Fails if the KL divergence is over this")
-        ->type_name("X");
-    AddRunning(command, evaluate_.run, "a short text of quantd's own");
-    AddReading(command, evaluate_.revision);
-  }
-
-  static void AddAudience(CLI::App& command, AudienceFlags& audience, const std::string& help) {
-    command.add_option("--for", audience.loaders, help + ". Any of vllm, sglang and transformers")
-        ->type_name("LOADERS")
-        ->delimiter(',')
-        ->allow_extra_args(false);
-    command
-        .add_option("--tp", audience.ranks,
-                    "Checks each rank's share, for the engines' tensor parallelism over N GPUs")
-        ->check(CLI::Range(1, 1024).description(""))
-        ->type_name("N");
-  }
-
-  void AddParts(CLI::App& command) {
-    command
-        .add_option("--shard", convert_.shard,
-                    "Does part I of N, from 0. DST appears when the last part ends")
-        ->type_name("I/N");
-    command
-        .add_option(
-            "--max-file-bytes", convert_.max_file_bytes,
-            "The size of the output's files. The default is 256MB to 5GB, by the model's size")
-        ->transform(CLI::AsSizeValue(true).description(""))
-        ->check(CLI::PositiveNumber.description(""))
-        ->type_name("SIZE");
-  }
-
-  void AddDequantize() {
-    CLI::App& command = Add("dequantize", "Restores a quantized model or a cast file",
-                            "quantctl dequantize out restored --dtype bf16",
-                            [this] { return RunDequantize(common_, convert_); });
-    AddFiles(command, "A quantized model's folder or Hugging Face id, or a cast file",
-             "The folder or file to create");
-    command.add_option("--dtype", convert_.dtype,
-                       "bf16, f16 or f32. The default is the type before quantizing");
-    AddParts(command);
-  }
-
-  void AddVerify() {
-    CLI::App& command =
-        Add("verify", "Checks a quantized checkpoint for faults that would load without complaint",
-            "quantctl verify out --against HuggingFaceTB/SmolLM2-135M-Instruct",
-            [this] { return RunVerify(common_, verify_); });
-    command.add_option("DIR", verify_.checkpoint, "A quantized model's folder or Hugging Face id")
-        ->required();
-    command.add_option("--against", verify_.against, "The original, to measure the real error")
-        ->type_name("SRC");
-    AddAudience(command, verify_.audience, "Fails unless these are known to load it");
-    AddReading(command, verify_.revision);
-  }
-
-  void AddCast() {
-    CLI::App& command = Add(
-        "cast", "Casts every tensor of a file to NAME/data, NAME/scale and NAME/global_scale",
-        "quantctl cast in.safetensors out.safetensors --format mxfp8:floor --scale-layout swizzled",
-        [this] { return RunCast(common_, convert_); });
-    AddFiles(command, "A .safetensors file", "The file to create");
-    command.add_option("--format", convert_.target.format, FormatList() + ", with :RULE if wanted")
-        ->required();
-    command
-        .add_option("--scale-layout", convert_.scale_layout,
-                    "Swizzled is what Blackwell GEMMs read")
-        ->check(CLI::IsMember({"plain", "swizzled"}));
-    command
-        .add_option("--orientation", convert_.orientation,
-                    "Transposed output is NAME/transposed_data and NAME/transposed_scale")
-        ->check(CLI::IsMember({"rowwise", "transposed", "both"}));
-    command.add_option("--stochastic-seed", convert_.stochastic_seed,
-                       "Rounds elements stochastically, with this seed");
+  // An unset variable with no quotes leaves a flag to take the next one for its value.
+  static void RefuseFlagsAsValues(CLI::App& command) {
+    for (CLI::Option* option : command.get_options()) {
+      if (option->get_positional() || option->get_type_size_max() == 0) continue;
+      option->transform(CLI::Validator(
+          [](const std::string& value) {
+            return value.starts_with("--") ? "it has no value, and " + value + " is a flag" : "";
+          },
+          ""));
+    }
   }
 
   void AddBench() {
@@ -387,9 +204,7 @@ class CommandLine {
 
   CLI::App app_{"Quantizes checkpoints and benchmarks casts through quantd.", "quantctl"};
   CommonFlags common_;
-  ConvertFlags convert_;
-  VerifyFlags verify_;
-  EvaluateFlags evaluate_;
+  v1::JobSpec spec_;
   BenchFlags bench_;
   RooflineFlags roofline_;
   std::function<absl::Status()> chosen_;

@@ -4,31 +4,37 @@
 
 #include <algorithm>
 #include <iostream>
+#include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "base/printable.h"
 
 namespace quantd {
 
-std::string FormatBytes(double bytes) {
-  if (bytes < 1000) return absl::StrFormat("%.0f B", bytes);
-  const char* unit = "kMGTP";
-  bytes /= 1000;
-  for (; bytes >= 999.5 && unit[1] != '\0'; ++unit) bytes /= 1000;
-  return absl::StrFormat("%.3g %cB", bytes, *unit);
+void Warn(std::string_view text) {
+  std::cerr << absl::StrCat("quantctl: warning: ", Printable(text), "\n");
 }
 
-ProgressBar::ProgressBar(int64_t total_bytes, bool as_json, bool rate)
-    : total_(total_bytes), as_json_(as_json), rate_(rate), terminal_(isatty(STDERR_FILENO) != 0) {}
+ProgressBar::ProgressBar(bool as_json) : as_json_(as_json), terminal_(isatty(STDERR_FILENO) != 0) {}
 
-ProgressBar::~ProgressBar() {
-  if (line_open_) std::cerr << '\n';
-}
-
-void ProgressBar::Add(int64_t bytes) {
+void ProgressBar::Restart(int64_t total, bool of_bytes) {
+  EndLine();
   const MutexLock lock(mutex_);
-  done_ += bytes;
+  done_ = 0, total_ = total, rate_ = of_bytes;
+  start_ = drawn_ = Clock::now();
+}
+
+void ProgressBar::EndLine() {
+  const MutexLock lock(mutex_);
+  if (std::exchange(line_open_, false)) std::cerr << '\n';
+}
+
+void ProgressBar::Add(int64_t more) {
+  const MutexLock lock(mutex_);
+  done_ += more;
   const Clock::time_point now = Clock::now();
-  if ((done_ == total_ && bytes > 0) ||
+  if ((done_ == total_ && more > 0) ||
       now - drawn_ > std::chrono::milliseconds(terminal_ || as_json_ ? 100 : 5000))
     Draw(now);
 }

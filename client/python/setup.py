@@ -1,4 +1,4 @@
-"""Compiles the wire contract into the package. quantd.proto here is a link to the one in proto/."""
+"""Compiles the wire contract into the package. The .proto files here are links into proto/."""
 
 from pathlib import Path
 
@@ -11,10 +11,9 @@ class BuildWithContract(build_py):  # type: ignore[misc]
     def run(self) -> None:
         super().run()
         target = Path("src" if self.editable_mode else self.build_lib, "quantd", "contract.binpb")
-        if protoc.main(
-            ["protoc", "--proto_path=.", f"--descriptor_set_out={target}", "quantd.proto"]
-        ):
-            raise RuntimeError("protoc could not compile quantd.proto")
+        flags = "--proto_path=.", f"--descriptor_set_out={target}"
+        if protoc.main(["protoc", *flags, "job.proto", "quantd.proto"]):
+            raise RuntimeError("protoc could not compile the contract")
 
 
 setup(cmdclass={"build_py": BuildWithContract})

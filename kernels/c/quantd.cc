@@ -39,8 +39,8 @@ std::string DecodeCast(const quantd_cast& given, Cast& cast) {
            .orientation = static_cast<Orientation>(given.orientation),
            .fused = static_cast<FusedOp>(given.fused_op)},
           Window::Whole(given.rows, given.columns),
-          {.scale_rounding = static_cast<ScaleRounding>(given.scale_rounding),
-           .scale_layout = static_cast<ScaleLayout>(given.scale_layout),
+          {.scale_layout = static_cast<ScaleLayout>(given.scale_layout),
+           .scale_rounding = static_cast<ScaleRounding>(given.scale_rounding),
            .wide_output = has(QUANTD_WANT_WIDE),
            .global_scale_in_memory = has(QUANTD_GLOBAL_SCALE_IN_MEMORY),
            .experts = given.experts}};

@@ -28,7 +28,7 @@ namespace quantd {
 namespace {
 
 struct Flags {
-  bool stop_with_stdin = false;
+  bool stop_with_stdin = false, stop_with_parent = false;
   DaemonOptions daemon;
   std::string devices = "auto";
   int grace_seconds = 20;
@@ -131,6 +131,8 @@ void AddFlags(CLI::App& app, Flags& flags) {
       "Logs no failed or slow calls");
   app.add_flag("--stop-with-stdin", flags.stop_with_stdin,
                "Stops when its standard input closes, as a pipe does when the parent process ends");
+  app.add_flag("--stop-with-parent", flags.stop_with_parent,
+               "Stops when the process that started it ends, even if a fork of that lives on");
   AddAccessFlags(app, flags.daemon.access);
   AddLimitFlags(app, flags.daemon.limits);
   app.footer(
@@ -198,6 +200,13 @@ absl::Status Serve(Flags& flags, const Platform& platform) {
       kill(getpid(), SIGTERM);
     }).detach();
   }
+  if (flags.stop_with_parent) {
+    // PR_SET_PDEATHSIG would fire when the parent's thread ends.
+    std::thread([parent = getppid()] {
+      while (getppid() == parent) std::this_thread::sleep_for(std::chrono::milliseconds(200));
+      kill(getpid(), SIGTERM);
+    }).detach();
+  }
   std::atomic<bool> lost = false;
   flags.daemon.on_lost = [&lost](const absl::Status& /*why*/) {
     lost = true;
@@ -235,6 +244,7 @@ int RunDaemon(int argc, char** argv, const Platform& platform) {
                  "quantd");
     Flags flags;
     AddFlags(app, flags);
+    QD_RETURN_IF_ERROR(RefuseEmptyArguments(argc, argv));
     try {
       app.parse(argc, argv);
     } catch (const CLI::ParseError& error) {

@@ -76,4 +76,14 @@ absl::StatusOr<File> DataRoots::OpenFile(const std::string& path, bool write) co
                      S_IFREG, path);
 }
 
+absl::StatusOr<File> DataRoots::OpenFile(const std::string& path, bool write,
+                                         std::optional<int64_t> modified_ns) const {
+  QD_ASSIGN_OR_RETURN(File file, OpenFile(path, write));
+  if (!modified_ns) return file;
+  QD_ASSIGN_OR_RETURN(const struct stat status, file.Stat());
+  if (*modified_ns == ModifiedNs(status)) return file;
+  return absl::FailedPreconditionError(
+      absl::StrCat(path, ": it has changed, or is not the file that the client sees"));
+}
+
 }  // namespace quantd

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,9 @@ class DataRoots {
   // one name at a time, and no link or ".." is followed, so no rename can lead it outside. Where
   // roots nest, the innermost says whether the file may be written.
   absl::StatusOr<File> OpenFile(const std::string& path, bool write) const;
+  // The same, but it refuses a file that was not modified last at `modified_ns`, if that is given.
+  absl::StatusOr<File> OpenFile(const std::string& path, bool write,
+                                std::optional<int64_t> modified_ns) const;
 
  private:
   struct Root {

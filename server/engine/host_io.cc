@@ -12,15 +12,11 @@ namespace {
 
 absl::StatusOr<File> OpenRange(const Buffer& buffer, const DataRoots& roots) {
   const auto& range = std::get<FileBytes>(buffer.location);
-  QD_ASSIGN_OR_RETURN(File file, roots.OpenFile(range.path, buffer.output));
-  QD_ASSIGN_OR_RETURN(const struct stat status, file.Stat());
-  if (range.modified_ns && *range.modified_ns != ModifiedNs(status)) {
-    return absl::FailedPreconditionError(
-        absl::StrCat(range.path, ": it has changed, or is not the file that the client sees"));
-  }
-  if (range.offset > status.st_size || buffer.span() > status.st_size - range.offset) {
+  QD_ASSIGN_OR_RETURN(File file, roots.OpenFile(range.path, buffer.output, range.modified_ns));
+  QD_ASSIGN_OR_RETURN(const int64_t size, file.Size());
+  if (range.offset > size || buffer.span() > size - range.offset) {
     return Invalid(range.path, ": ", buffer.span(), " bytes from ", range.offset,
-                   " lie outside its ", status.st_size);
+                   " lie outside its ", size);
   }
   return file;
 }

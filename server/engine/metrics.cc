@@ -59,7 +59,8 @@ Metrics::Metrics(int64_t budget_bytes)
     transfers_[i++] = {&transfers.Add({{"transport", transport}, {"direction", "in"}}),
                        &transfers.Add({{"transport", transport}, {"direction", "out"}})};
   }
-  for (const char* rpc : {"GetInfo", "Quantize", "Dequantize", "Amax", "Lease", "Benchmark"})
+  for (const char* rpc :
+       {"GetInfo", "Quantize", "Dequantize", "Amax", "Lease", "Benchmark", "Probe"})
     requests_.Add({{"rpc", rpc}, {"code", "OK"}});
 }
 

@@ -9,6 +9,7 @@
 #include "base/status_macros.h"
 #include "server/rpc/describe.h"
 #include "server/rpc/parse.h"
+#include "server/rpc/probe.h"
 #include "server/rpc/wire.h"
 
 namespace quantd {
@@ -232,6 +233,20 @@ Service::Service(Engine& engine, const LogOptions& logging)
       "/quantd.v1.QuantService/Benchmark", RpcMethod::SERVER_STREAMING,
       new grpc::internal::ServerStreamingHandler<Service, grpc::ByteBuffer, v1::BenchmarkResponse>(
           benchmark, this)));
+
+  const auto probe = [this](Service*, grpc::ServerContext* context, const grpc::ByteBuffer* bytes,
+                            v1::ProbeResponse* response) {
+    return Serve("Probe", *context, [&](CallLog& /*log*/) {
+      v1::ProbeRequest request;
+      QD_RETURN_IF_ERROR(ParseRequest(Consumable(bytes), engine_.limits(), request));
+      return Probe(engine_.roots(), OverUnixSocket(*context) ? &engine_.regions() : nullptr,
+                   request, *response);
+    });
+  };
+  AddMethod(new RpcServiceMethod(
+      "/quantd.v1.QuantService/Probe", RpcMethod::NORMAL_RPC,
+      new grpc::internal::RpcMethodHandler<Service, grpc::ByteBuffer, v1::ProbeResponse>(probe,
+                                                                                         this)));
 }
 
 grpc::Status Service::Serve(std::string_view rpc, const grpc::ServerContextBase& context,

@@ -107,7 +107,7 @@ TEST_P(CastTest, TakesEmptyTensors) {
   for (const Format format : DefaultFormats()) {
     for (const auto& [rows, columns] : {std::pair(0, 128), {3, 0}, {0, 0}}) {
       const HostCast job = Run(Quantizing(format, DType::kBf16, Filled(rows, columns, 0),
-                                          {.swizzled = format->swizzles()}));
+                                          {.scale_layout = SwizzledIf(format->swizzles())}));
       EXPECT_TRUE(MatchesOracle(job));
       EXPECT_TRUE(MatchesOracle(Run(
           Dequantizing(format, DType::kBf16, job.cast.window, Output(job), format->swizzles()))));
@@ -153,6 +153,7 @@ TEST_P(CastTest, NanPoisonsItsBlockAndNoOther) {
       EXPECT_EQ(job.result.nonfinite, 1);
       const std::vector<float> restored =
           Floats(Run(Dequantizing(format, DType::kF32, job.cast.window, Output(job))));
+      ASSERT_EQ(std::ssize(restored), 3 * block * block);
       for (int64_t i = 0; i < std::ssize(restored); ++i)
         ASSERT_EQ(std::isnan(restored[i]), i / block % 3 == 1) << NameOf(format) << " " << i;
     }
@@ -186,7 +187,7 @@ TEST_P(CastTest, Nvfp4ScaleSaturatesBelowNan) {
 TEST_P(CastTest, ClearsSwizzlePadding) {
   for (const int64_t rows : {1, 127, 129}) {
     const Bytes scale = Run(Quantizing(Named("nvfp4"), DType::kBf16, Filled(rows, 16, 6),
-                                       {.swizzled = true, .global_scale = 1}))
+                                       {.scale_layout = ScaleLayout::kSwizzled, .global_scale = 1}))
                             .parts[kScale];
     EXPECT_EQ(scale[0], 0x38);
     EXPECT_EQ(std::ranges::count(scale, 0x38), rows);
@@ -197,9 +198,9 @@ TEST_P(CastTest, ClearsSwizzlePadding) {
 TEST_P(CastTest, SwizzlesAnOddNumberOfScaleColumns) {
   Matrix input = Filled(130, 80, 6);
   input.at(128, 64) = 12;
-  const Bytes scale =
-      Run(Quantizing(Named("nvfp4"), DType::kBf16, input, {.swizzled = true, .global_scale = 1}))
-          .parts[kScale];
+  const Bytes scale = Run(Quantizing(Named("nvfp4"), DType::kBf16, input,
+                                     {.scale_layout = ScaleLayout::kSwizzled, .global_scale = 1}))
+                          .parts[kScale];
   ASSERT_EQ(scale.size(), 2048);
   EXPECT_EQ(scale[1536], 0x40);
 }

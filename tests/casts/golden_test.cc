@@ -29,7 +29,7 @@ TEST_P(CastTest, GivesEveryGoldenTensor) {
     const std::string& part = path[2];
     const HostCast job = Run({{{Op::kQuantize, format, WideType(input.dtype).value_or(DType::kF32)},
                                Window::OfShape(input.shape).value(),
-                               {.swizzled = part == "scale_swizzled"}},
+                               {.scale_layout = SwizzledIf(part == "scale_swizzled")}},
                               {golden.Read(input)}});
     Bytes found = job.parts[part == "data" ? kData : kScale];
     const float global_scale = job.cast.GlobalScale(job.result);

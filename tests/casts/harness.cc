@@ -42,9 +42,9 @@ testing::AssertionResult QuantizedMatches(const HostCast& job, bool transposed) 
       NameOf(cast.kernel.format),
       {cast.window.rows, cast.window.columns,
        oracle::Load(TypeName(cast.kernel.dtype), job.parts[kValues])},
-      {cast.options.swizzled, transposed, cast.options.amax, cast.options.global_scale,
-       cast.options.amax_cap, kRoundings[static_cast<int>(cast.options.scale_rounding)],
-       cast.options.stochastic_seed});
+      {cast.options.scale_layout == ScaleLayout::kSwizzled, transposed, cast.options.amax,
+       cast.options.global_scale, cast.options.amax_cap,
+       kRoundings[static_cast<int>(cast.options.scale_rounding)], cast.options.stochastic_seed});
   if (auto same = SameBytes(job.parts[transposed ? kTransposedScale : kScale], expected.scale);
       !same)
     return same << " of the scales";
@@ -71,7 +71,7 @@ HostCast Quantizing(Format format, DType dtype, const Matrix& input, const CastO
 
 HostCast Dequantizing(Format format, DType dtype, const Window& window,
                       const oracle::Quantized& input, bool swizzled) {
-  HostCast job{{{Op::kDequantize, format, dtype}, window, {.swizzled = swizzled}},
+  HostCast job{{{Op::kDequantize, format, dtype}, window, {.scale_layout = SwizzledIf(swizzled)}},
                {Bytes(), input.data, input.scale}};
   if (format->has_global_scale) job.cast.options.global_scale = input.global_scale;
   return job;
@@ -123,7 +123,7 @@ testing::AssertionResult MatchesOracle(const HostCast& job) {
     const std::vector<float> expected = oracle::Dequantize(
         NameOf(cast.kernel.format),
         {job.parts[kData], job.parts[kScale], cast.options.global_scale.value_or(1)},
-        cast.window.rows, cast.window.columns, cast.options.swizzled);
+        cast.window.rows, cast.window.columns, cast.options.scale_layout == ScaleLayout::kSwizzled);
     result = SameBytes(job.parts[kValues], oracle::Store(TypeName(cast.kernel.dtype), expected));
   } else {
     if (cast.Uses(kData)) result = QuantizedMatches(job, false);

@@ -29,6 +29,10 @@ struct HostCast {
 HostCast Quantizing(Format format, DType dtype, const Matrix& input,
                     const CastOptions& options = {},
                     Orientation orientation = Orientation::kRowwise);
+inline ScaleLayout SwizzledIf(bool swizzled) {
+  return swizzled ? ScaleLayout::kSwizzled : ScaleLayout::kPlain;
+}
+
 HostCast Dequantizing(Format format, DType dtype, const Window& window,
                       const oracle::Quantized& input, bool swizzled = false);
 

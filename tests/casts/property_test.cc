@@ -14,7 +14,7 @@ int Pick(std::mt19937_64& random, int low, int high) {
 bool OneIn(std::mt19937_64& random, int n) { return Pick(random, 1, n) == 1; }
 
 CastOptions RandomOptions(std::mt19937_64& random, Format format, bool rare) {
-  CastOptions options{.swizzled = format->swizzles() && OneIn(random, 2)};
+  CastOptions options{.scale_layout = SwizzledIf(format->swizzles() && OneIn(random, 2))};
   const auto magnitude = [&] {
     return std::ldexp(static_cast<float>(Pick(random, 1, 999)), Pick(random, -40, 8));
   };
@@ -130,6 +130,7 @@ TEST_P(CastTest, RunsMoreTasksThanOneGridTakes) {
 
 TEST_P(CastTest, WindowsGiveTheBytesOfTheWhole) {
   std::mt19937_64 random(5);
+  int partial = 0;
   for (const Kernel& kernel : EveryQuantizeKernel(DefaultFormats())) {
     HostCast whole = RandomQuantize(random, kernel, 500);
     whole.cast.options.stochastic_seed = random();
@@ -142,6 +143,7 @@ TEST_P(CastTest, WindowsGiveTheBytesOfTheWhole) {
              whole.cast.window, whole.cast.WindowAlignment(),
              std::max<int64_t>(
                  whole.cast.window.rows * whole.cast.window.columns / Pick(random, 2, 40), 1))) {
+      partial += window.whole() ? 0 : 1;
       HostCast piece{{kernel, window, whole.cast.options}};
       for (const Part part : kParts) {
         const Extent extent = piece.cast.ExtentOf(part);
@@ -155,6 +157,7 @@ TEST_P(CastTest, WindowsGiveTheBytesOfTheWhole) {
             << NameOf(kernel.format) << " " << NameOf(part);
     }
   }
+  EXPECT_GT(partial, 100);
 }
 
 // Every finite 16-bit value, in blocks whose first value pins the scale to 1. Larger values raise

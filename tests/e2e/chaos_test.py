@@ -8,8 +8,13 @@ from tests.support import chaos
 def test_no_fault_changes_the_output_or_loses_a_finished_file(tmp_path):
     folder = tmp_path.resolve()
     chaos.prepare(folder)
+
+    def strike(first, fault):
+        """A job may end before its fault comes. Every eighth seed has the same one."""
+        seeds = range(first, 64, len(chaos.FAULTS))
+        return any(fault in chaos.trial(folder, seed) for seed in seeds)
+
     # The job with a frozen daemon only waits, for half a minute, so the others go on beside it.
+    order = sorted(enumerate(chaos.FAULTS), key=lambda pair: pair[1] != "frozen")
     with ThreadPoolExecutor(2) as pool:
-        trials = pool.map(lambda seed: chaos.trial(folder, seed), range(3, 3 + len(chaos.FAULTS)))
-        befell = {what for trial in trials for what in trial}
-    assert befell & set(chaos.FAULTS) and befell & set(chaos.SLIPS)
+        assert list(pool.map(lambda pair: strike(*pair), order)) == [True] * 8

@@ -1,13 +1,10 @@
 """Experts that are stacked in 3-D tensors, and gpt-oss's dialect."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
 import torch
 
-from quantd._wire import pb
 from tests.support.models import E2M1, decode_nvfp4, read_files, read_model, weight, write_model
 from tests.support.programs import Daemon, quantctl, quantctl_json, refusal
 
@@ -79,42 +76,17 @@ def test_the_range_of_the_experts_inner_values_follows_their_gain(
         assert 2688 / scale == pytest.approx(amax)
 
 
-class Older(grpc.GenericRpcHandler):
-    """Passes calls on to a daemon, and hides that it can transpose."""
-
-    def __init__(self, channel):
-        self.channel = channel
-
-    def service(self, call):
-        def forward(request, _):
-            response = self.channel.unary_unary(call.method)(request)
-            if not call.method.endswith("GetInfo"):
-                return response
-            info = pb.GetInfoResponse.FromString(response)
-            info.transposed_files = False
-            return info.SerializeToString()
-
-        return grpc.unary_unary_rpc_method_handler(forward)
-
-
-def test_stacks_travel_only_to_a_daemon_that_cannot_transpose_them(tmp_path):
+def test_stacks_in_shared_files_do_not_travel(tmp_path):
     tensors = stacks(*projections(512, 512), inputs_first=True)
     source = write_model(tmp_path / "in", tensors, config={"model_type": "llama4"})
-    size = sum(tensor.nbytes for tensor in tensors.values())
-    with Daemon("--data-root", tmp_path) as daemon, grpc.insecure_channel(daemon.tcp) as channel:
-        older = grpc.server(ThreadPoolExecutor(4), [Older(channel)])
-        address = f"127.0.0.1:{older.add_insecure_port('127.0.0.1:0')}"
-        older.start()
-        try:
-            sent = []
-            for name, server in {"new": daemon.tcp, "old": address}.items():
-                quantctl("quantize", source, tmp_path / name, "--format=nvfp4", "--server", server)
-                labels = {"transport": "message", "direction": "in"}
-                sent.append(daemon.metric("quantd_transfer_bytes_total", **labels))
-        finally:
-            older.stop(0)
+    size, sent = sum(tensor.nbytes for tensor in tensors.values()), []
+    for name, flags in {"shared": ["--data-root", tmp_path], "sent": []}.items():
+        with Daemon(*flags) as daemon:
+            quantctl("quantize", source, tmp_path / name, "--format=nvfp4", "--server", daemon.tcp)
+            labels = {"transport": "message", "direction": "in"}
+            sent.append(daemon.metric("quantd_transfer_bytes_total", **labels))
     assert sent[0] < size / 100 and sent[1] >= size
-    assert read_files(tmp_path / "new") == read_files(tmp_path / "old")
+    assert read_files(tmp_path / "shared") == read_files(tmp_path / "sent")
 
 
 def test_a_layers_experts_share_one_fp8_tensor_scale(tmp_path):

@@ -15,7 +15,14 @@ import torch
 import quantd
 from quantd._wire import pb
 from tests.support.models import read_files, write_model
-from tests.support.programs import Daemon, on_test_devices, quantctl, refusal, wait_for
+from tests.support.programs import (
+    Daemon,
+    on_test_devices,
+    quantctl,
+    quantctl_json,
+    refusal,
+    wait_for,
+)
 
 ONES = np.full((64, 1024), 1.5, "float32")
 
@@ -136,7 +143,7 @@ def test_a_connection_may_be_cut_at_any_point(daemon):
             contextlib.suppress(quantd.UnavailableError),
             quantd.Client(address) as client,
         ):
-            return bool((client.quantize([ONES], "mxfp8")[0].data == 0x7C).all())
+            return bool((client.quantize([ONES], "mxfp8")[0].data == 0x7C).sum() == ONES.size)
         return None
 
     outcomes = [cut_after(limit) for limit in range(0, 400_000, 16_000)]
@@ -147,7 +154,7 @@ def test_a_connection_may_be_cut_at_any_point(daemon):
 def test_a_daemon_that_lacks_something_is_called_old(job, daemon):
     with quantd.Client(daemon.tcp) as client:
         info = client.info()
-    info.version, info.file_buffers = "0.0.1", False
+    info.version, info.file_buffers = "0.2.0", True
     del info.formats[[one.name for one in info.formats].index("nvfp4") :]
     handler = grpc.unary_unary_rpc_method_handler(lambda *_: info.SerializeToString())
     service = grpc.method_handlers_generic_handler("quantd.v1.QuantService", {"GetInfo": handler})
@@ -155,12 +162,31 @@ def test_a_daemon_that_lacks_something_is_called_old(job, daemon):
     address = f"127.0.0.1:{old.add_insecure_port('127.0.0.1:0')}"
     old.start()
     try:
-        assert "quantd 0.0.1, is too old for" in refusal(*job, "--server", address, code=1)
+        assert "quantd 0.2.0, is too old for this call" in refusal(
+            *job, "--server", address, code=1
+        )
         assert "too old to have nvfp4" in refusal(*job[:-1], "--format=nvfp4", "--server", address)
         with quantd.Client(address) as client, pytest.raises(quantd.Error, match="too old"):
             client.quantize([ONES], "mxfp8")
+        info.version = "0.1.0"
+        words = f"{address}, quantd 0.1.0, is too old for this client, which needs 0.2.0"
+        assert words in refusal(*job, "--server", address)
+        with pytest.raises(quantd.InvalidArgumentError, match=words):
+            quantd.Client(address)
     finally:
         old.stop(0)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_asking_what_a_daemon_can_see_is_no_failure_and_no_cast(job, tmp_path, shared):
+    (tmp_path / "elsewhere").mkdir()
+    root = tmp_path if shared else tmp_path / "elsewhere"
+    with Daemon("--data-root", root, log=tmp_path / "log") as daemon:
+        report = quantctl_json(*job, "--server", daemon.tcp)
+        assert report["shared_input"] == report["shared_output"] == shared
+        assert daemon.metric("quantd_requests_total", rpc="Probe", code="OK") == 2
+        assert daemon.metric("quantd_requests_total", rpc="Dequantize") == 0
+    assert "failed" not in (tmp_path / "log").read_text()
 
 
 def test_a_field_from_a_newer_contract_is_refused(daemon):

@@ -1,5 +1,6 @@
 """Checkpoint jobs and a private daemon, from Python."""
 
+import json
 import os
 import subprocess
 import sys
@@ -60,17 +61,81 @@ def test_a_private_daemon_stops_with_its_client():
         (q,) = client.quantize([weight(2, 32)], "mxfp8")
         assert q.data.shape == (2, 32) and len(children(os.getpid()) - before) == 1
     assert children(os.getpid()) == before
-    with pytest.raises(quantd.InvalidArgumentError):
+    with pytest.raises(quantd.InvalidArgumentError, match="did not start"):
         quantd.Client.private(devices="abacus")
 
 
-def test_a_private_daemon_does_not_outlive_a_killed_process():
-    code = (
-        "import quantd; client = quantd.Client.private(devices='cpu'); print(flush=True); input()"
-    )
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+@pytest.mark.parametrize(
+    "fork", ["", "os.fork() or input()", "ctypes.CDLL(None).fork() or input()"]
+)
+def test_a_private_daemon_does_not_outlive_a_killed_process(fork):
+    code = "import ctypes, os, quantd; client = quantd.Client.private(devices='cpu')\n"
+    code += f"{fork}\nprint(client._daemon.address, flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    # The fork lives until the pipes are closed.
     with subprocess.Popen([sys.executable, "-c", code], **pipes) as process:
-        process.stdout.readline()
-        (daemon,) = children(process.pid)
+        socket = Path(process.stdout.readline().strip().removeprefix("unix:"))
+        (daemon,) = [one for one in children(process.pid) if program_of(one).endswith("/quantd")]
+        assert socket.is_socket() and socket.parent == Path("/tmp")
         process.kill()
-    wait_for(lambda: not os.path.exists(f"/proc/{daemon}/exe"))
+        wait_for(lambda: not program_of(daemon))
+    assert not socket.exists()
+
+
+def program_of(pid):
+    """Empty once the process has ended."""
+    link = f"/proc/{pid}/exe"
+    return os.path.realpath(link) if os.path.exists(link) else ""
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"statistics": ""},
+        {"statistics": False},
+        {"min_sqnr": True},
+        {"min_sqnr": ""},
+        {"min_sqnr": float("nan")},
+        {"overwrite": "no"},
+        {"dry_run": "False"},
+        {"skip": [None]},
+        {"skip": {"a"}},
+        {"loaders": [""]},
+        {"settings": {"a": None}},
+        {"tp": 1.5},
+        {"tp": 0},
+        {"report": True},
+        {"shard": 0},
+        {"server": ""},
+        {"token_file": False},
+        {"progress": True},
+        {"over_write": True},
+    ],
+    ids=str,
+)
+def test_an_odd_value_is_refused_by_its_name(source, tmp_path, odd):
+    (name,) = odd
+    with pytest.raises(quantd.InvalidArgumentError, match=name.replace("_", ".")):
+        quantd.quantize_checkpoint(source, tmp_path / "out", format="mxfp8", **odd)
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_keyword_takes_what_its_flag_does(source, tmp_path, daemon):
+    flags = {"max_file_bytes": "9KB", "shard": "0/1", "tp": "1", "min_sqnr": 1, "skip": "b"}
+    flags |= {"set": ["c=fp8-row"], "server": [daemon.unix], "report": tmp_path / "report.json"}
+    report = quantd.quantize_checkpoint(source, tmp_path / "out", format="mxfp8", **flags)
+    assert report == json.loads((tmp_path / "report.json").read_text()) and report["files"] == 3
+    assert [row.get("format") for row in report["tensors"]] == ["mxfp8:rceil", None, "fp8-row"]
+
+
+def test_a_spec_gives_its_stages_in_order_and_then_its_result(source, tmp_path):
+    spec = {"source": str(source), "destination": str(tmp_path / "out"), "format": "mxfp8"}
+    printed = quantctl("run-spec", input=json.dumps({"quantize": spec | {"min_sqnr": 1}})).stdout
+    *events, last = map(json.loads, printed.splitlines())
+    stages = [event["stage"]["kind"].removeprefix("KIND_") for event in events if "stage" in event]
+    assert stages == ["OPEN", "CHECK", "MEASURE", "PLAN", "WRITE", "PUBLISH"]
+    assert json.loads(last["result"]["report"])["published"]
+    printed = quantctl(
+        "run-spec", input=json.dumps({"quantize": spec | {"fast": 1}}), code=2
+    ).stdout
+    assert json.loads(printed)["result"]["code"] == 3

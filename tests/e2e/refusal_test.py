@@ -32,7 +32,7 @@ def refuse(source, *flags, code=2):
     [
         (lambda data: data[:-1], "truncated: the file ends inside tensor a.weight"),
         (lambda data: data[:20], "truncated inside its header"),
-        (lambda data: b"", "truncated"),
+        (lambda data: b"", "truncated: 0 bytes are too few"),
         (lambda data: data + b"x", "1 bytes follow the last tensor"),
         (lambda data: data.replace(b'"dtype":', b'"dtype";'), "not valid JSON"),
         (lambda data: data.replace(b"BF16", b"BF17"), "unknown dtype"),
@@ -105,7 +105,8 @@ def test_nothing_is_replaced_unasked(source, tmp_path):
     line = refusal("quantize", out / "model.safetensors", tmp_path / "again", "--format=nvfp4")
     assert "quantized already" in line
     for target in (source, tmp_path):
-        assert "the source" in refusal("quantize", source, target, "--format=nvfp4", "--overwrite")
+        line = refusal("quantize", source, target, "--format=nvfp4", "--overwrite")
+        assert "would replace the source" in line
     assert (
         "would be refused"
         in quantctl("quantize", source, out, "--format=nvfp4", "--dry-run").stderr
@@ -179,7 +180,7 @@ def test_a_stopped_job_leaves_no_output_and_no_daemon(tmp_path, ending):
     job.send_signal(ending)
     # The daemon shares the pipe, so this returns only when it has gone too.
     job.communicate(timeout=60)
-    assert job.returncode != 0
+    assert job.returncode == (-ending if ending == signal.SIGKILL else 1)
     assert not Path(arguments[2].removeprefix("unix:")).exists()
     assert not (tmp_path / "out").exists() and not list(tmp_path.glob(".*/*/config.json"))
     assert ending == signal.SIGKILL or list(tmp_path.iterdir()) == [tmp_path / "in"]

@@ -42,7 +42,8 @@ def stop_early(job, tmp_path, ending=signal.SIGKILL):
     process = start(job, tmp_path)
     process.send_signal(ending)
     errors = process.communicate(timeout=60)[1]
-    assert process.returncode != 0 and not (tmp_path / "out").exists()
+    assert process.returncode == (-ending if ending == signal.SIGKILL else 1)
+    assert not (tmp_path / "out").exists()
     return errors
 
 
@@ -68,7 +69,7 @@ def test_a_rerun_resumes_after_its_daemon_was_killed(job, tmp_path):
         process = start(job, tmp_path, "--server", daemon.tcp)
         daemon.process.kill()
         assert "lost the daemon" in process.communicate(timeout=60)[1]
-    assert finish(job, tmp_path) > 0
+    assert process.returncode == 1 and finish(job, tmp_path) > 0
 
 
 def test_a_rerun_after_a_failed_write_gives_the_same_bytes(job, tmp_path):
@@ -90,7 +91,7 @@ def test_other_options_start_afresh(job, tmp_path):
     process = start(job, tmp_path, "--skip=l.9")
     process.kill()
     process.communicate(timeout=60)
-    assert finish(job, tmp_path) == 0
+    assert process.returncode == -signal.SIGKILL and finish(job, tmp_path) == 0
 
 
 def test_a_changed_source_starts_afresh(job, tmp_path):
@@ -120,7 +121,7 @@ def test_a_running_job_is_left_alone(job, tmp_path):
     finally:
         process.send_signal(signal.SIGCONT)
         process.communicate(timeout=120)
-    assert read_files(tmp_path / "out") == job[1]
+    assert process.returncode == 0 and read_files(tmp_path / "out") == job[1]
 
 
 def test_files_that_a_lost_daemon_could_write_to_are_started_afresh(job, tmp_path):
@@ -131,7 +132,7 @@ def test_files_that_a_lost_daemon_could_write_to_are_started_afresh(job, tmp_pat
         exposed = wait_for(lambda: stuck_files(tmp_path, other))
         doomed.process.kill()
         process.communicate(timeout=120)
-    assert read_files(tmp_path / "out") == job[1]
+    assert process.returncode == 0 and read_files(tmp_path / "out") == job[1]
     published = {path.stat().st_ino for path in (tmp_path / "out").iterdir()}
     assert {os.fstat(file).st_ino for file in exposed} - published
     for file in exposed:
@@ -162,9 +163,9 @@ def test_the_last_part_publishes_and_a_repeated_part_does_nothing(job, tmp_path)
     for flags in ([], ["--overwrite"]):
         again = quantctl_json(*part(job, tmp_path, 0, 3, *flags))
         assert (again["complete"], again["published"], again["written_files"]) == (True, False, 0)
-    assert "exists" in refusal(*part(job, tmp_path, 0, 3, "--skip=l.9"))
+    assert "is not this job's whole output" in refusal(*part(job, tmp_path, 0, 3, "--skip=l.9"))
     (tmp_path / "out/model-00002-of-00030.safetensors").unlink()
-    assert "exists" in refusal(*part(job, tmp_path, 0, 3))
+    assert "is not this job's whole output" in refusal(*part(job, tmp_path, 0, 3))
 
 
 @pytest.mark.parametrize("count", [6, 2], ids=["each_once", "each_three_times"])

@@ -1,12 +1,16 @@
 """What a model needs besides its own weights goes with it, and whatever does not is named."""
 
 import json
+import os
+import stat
 
 import pytest
 from safetensors.torch import save_file
 
-from tests.support.models import read_files, weight, write_model
+from tests.support.models import read_files, read_model, weight, write_model
 from tests.support.programs import quantctl, quantctl_json, refusal
+
+OWN = {"model.safetensors", "model.safetensors.index.json", "config.json"}
 
 
 @pytest.fixture
@@ -14,27 +18,130 @@ def source(tmp_path):
     return write_model(tmp_path / "in", {"a.weight": weight(64, 64)})
 
 
-def quantize(source):
-    report = quantctl_json("quantize", source, source.parent / "out", "--format=mxfp8")
-    return read_files(source.parent / "out"), "\n".join(report["warnings"])
+def write(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(json.dumps({"name": name}))
 
 
-def test_other_weights_are_copied_and_second_copies_are_named(source, tmp_path):
+def quantize(source, *flags):
+    """The copies, and the names that were left out. The report must tell of just those."""
+    out = source.parent / "out"
+    report = quantctl_json("quantize", source, out, "--format=mxfp8", *flags, umask=0o022)
+    copies = {name: data for name, data in read_files(out).items() if name not in OWN}
+    assert sorted(copies) == report["copied"]
+    assert all(data == (source / name).read_bytes() for name, data in copies.items())
+    for name, why in report["left_out"].items():
+        assert f"{name} is not copied: {why}" in report["warnings"]
+    return set(copies), set(report["left_out"])
+
+
+def test_other_weights_are_copied_and_second_copies_are_named(source):
     needed = ["3_Dense/pytorch_model.bin", "mm_projector.bin", "tokenizer.model"]
-    copies = ["pytorch_model.bin", "consolidated.00.pth", "onnx/model.onnx", "model-q4.gguf"]
-    for name in [*needed, *copies, "2_Dense/config.json"]:
-        (source / name).parent.mkdir(exist_ok=True)
-        (source / name).write_text("{}")
+    copies = ["pytorch_model.bin", "consolidated.00.pth", "model-q4.gguf", "SHA256SUMS"]
+    write(source, [*needed, *copies, "onnx/model.onnx", "2_Dense/config.json"])
     save_file({"linear.weight": weight(8, 8)}, source / "2_Dense/model.safetensors")
     save_file({"a.weight": weight(64, 64)}, source / "backup.safetensors")
-    (tmp_path / "elsewhere").mkdir()
-    (tmp_path / "elsewhere/config.json").write_text("{}")
-    (source / "1_Pooling").symlink_to(tmp_path / "elsewhere")
-    files, warnings = quantize(source)
-    for name in [*needed, "2_Dense/model.safetensors", "1_Pooling/config.json"]:
-        assert files[name] == (source / name).read_bytes()
-    for name in [*copies, "backup.safetensors"]:
-        assert name not in files and f"{name.partition('/')[0]} is not copied" in warnings
+    index = {"weight_map": {"a.weight": "backup.safetensors"}}
+    (source / "backup.safetensors.index.json").write_text(json.dumps(index))
+    assert quantize(source) == (
+        {*needed, "2_Dense/config.json", "2_Dense/model.safetensors"},
+        {*copies, "onnx", "backup.safetensors", "backup.safetensors.index.json"},
+    )
+
+
+def test_what_is_private_is_left_out_at_any_depth_and_what_a_loader_needs_is_not(source):
+    files = ".env .env.local .netrc .git-credentials prod.env id_rsa server.key client.PEM token "
+    files += "hf_token.txt credentials.json secrets.yaml secrets.py optimizer.pt optimizer.bin "
+    files += "scheduler.pt rng_state_3.pth training_args.bin trainer_state.json zero_to_fp32.py "
+    files += "events.out.tfevents.1 slurm-7.out train.log train.jsonl run.sh extra/.env extra/token"
+    folders = [".git", ".ssh", "wandb", "global_step100", "checkpoint-500", "runs", "extra/logs"]
+    needed = ".gitattributes LICENSE tokenizer.json tokens.txt special_tokens_map.json vocab.txt "
+    needed += "added_tokens.json chat_template.jinja modeling_own.py env.py noise_scheduler.py "
+    needed += "scheduler/scheduler_config.json spk_dict.pt tokenizer.model.v3 extra/notes.txt"
+    write(source, [*files.split(), *needed.split(), *(f"{name}/a.json" for name in folders)])
+    (source / "wandb/latest-run").symlink_to("gone")
+    assert quantize(source) == (set(needed.split()), {*files.split(), *folders})
+    shown = quantctl("quantize", source, source.parent / "again", "--format=mxfp8", "--dry-run")
+    assert "Copied: .gitattributes, LICENSE, added_tokens.json" in shown.stdout
+
+
+def test_a_link_is_followed_out_of_the_folder_only_to_what_a_loader_needs(source, tmp_path):
+    outside = "home/diary.txt home/.ssh/id_rsa home/.docker/config.json base/tokenizer.json "
+    outside += "base/vocab-v2.txt pooling/config.json pooling/diary.txt"
+    write(tmp_path, outside.split())
+    write(source, [".env", "extra/notes.txt", "checkpoint-5/merges.txt"])
+    (source / "modules.json").write_text(json.dumps([{"path": ""}, {"path": "1_Pooling"}]))
+    followed = {"tokenizer.json": "../base/tokenizer.json", "vocab.txt": "../base/vocab-v2.txt"}
+    followed |= {"merges.txt": "checkpoint-5/merges.txt", "again.txt": "extra/notes.txt"}
+    refused = {"more": "../home", "notes.txt": "../home/diary.txt", "setup.txt": ".env", "up": "."}
+    refused |= {"tokenizer.model": "../home/.ssh/id_rsa", "state": "checkpoint-5"}
+    refused |= {"generation_config.json": "../home/.docker/config.json"}
+    for name, target in (followed | refused | {"1_Pooling": "../pooling"}).items():
+        (source / name).symlink_to(target)
+    assert quantize(source) == (
+        {*followed, "modules.json", "extra/notes.txt", "1_Pooling/config.json"},
+        {*refused, ".env", "checkpoint-5", "1_Pooling/diary.txt"},
+    )
+
+
+def test_hugging_faces_cache_is_all_links(source, tmp_path):
+    write(source, ["odd name.xyz", "deep/er.txt"])
+    cache = tmp_path / ".cache/models--a--b"
+    (cache / "blobs").mkdir(parents=True)
+    for number, name in enumerate(read_files(source)):
+        link = cache / "snapshots/main" / name
+        link.parent.mkdir(parents=True, exist_ok=True)
+        blob = (source / name).rename(cache / "blobs" / f"{number:040x}")
+        link.symlink_to(os.path.relpath(blob, link.parent))
+    assert quantize(cache / "snapshots/main") == ({"odd name.xyz", "deep/er.txt"}, set())
+
+
+def test_a_private_mode_is_never_widened(source, tmp_path):
+    def modes():
+        return {n: stat.S_IMODE((tmp_path / "out" / n).stat().st_mode) for n in expected}
+
+    write(source, ["own.txt", "group.txt", "cached.txt", "shut/inner.txt"])
+    (source / "README.md").write_text("---\nlicense: mit\n---\n")
+    given = {"own.txt": 0o600, "group.txt": 0o640, "cached.txt": 0o444, "README.md": 0o600}
+    for name, mode in (given | {"config.json": 0o600, "shut": 0o700}).items():
+        (source / name).chmod(mode)
+    job = "quantize", source, tmp_path / "out", "--format=mxfp8", "--report", tmp_path / "report"
+    quantctl(*job, umask=0o022)
+    expected = given | {"cached.txt": 0o644, "config.json": 0o600, "shut/inner.txt": 0o600}
+    assert modes() == expected
+    for name in ("model.safetensors", "../report"):
+        (tmp_path / "out" / name).chmod(0o600)
+        expected[name] = 0o600
+    quantctl(*job, "--overwrite", umask=0o022)
+    assert modes() == expected
+
+
+@pytest.mark.parametrize("named", ["hf.safetensors", "hf.safetensors.index.json"])
+def test_the_weights_are_those_that_the_config_names_and_the_output_names_none(source, named):
+    save_file({"b.weight": weight(32, 64)}, source / "hf.safetensors")
+    index = {"weight_map": {"b.weight": "hf.safetensors"}}
+    (source / "hf.safetensors.index.json").write_text(json.dumps(index))
+    (source / "config.json").write_text(json.dumps({"transformers_weights": named}))
+    copies, left_out = quantize(source)
+    out = source.parent / "out"
+    assert not copies and "model.safetensors" in left_out
+    assert set(read_model(out)) == {"b.weight", "b.weight_scale"}
+    config = json.loads((out / "config.json").read_text())
+    assert "transformers_weights" not in config
+    # As an earlier release left it.
+    (out / "config.json").write_text(json.dumps(config | {"transformers_weights": named}))
+    assert f"names {named}, which is not there" in quantctl("verify", out, code=2).stdout
+    quantctl("dequantize", out, source.parent / "back")
+    assert named not in (source.parent / "back/config.json").read_text()
+
+
+def test_earlier_outputs_in_the_source_are_no_part_of_it(source):
+    (source / "model.safetensors").rename(source / "weights.safetensors")
+    for _ in range(2):
+        quantctl("cast", source, source / "cast.safetensors", "--format=mxfp8", "--overwrite")
+        quantctl("quantize", source, source / "fp8", "--format=fp8-row", "--overwrite")
+    assert quantize(source) == (set(), {"cast.safetensors", "fp8"})
 
 
 def test_a_dangling_link_is_an_error(source, tmp_path):
@@ -45,12 +152,10 @@ def test_a_dangling_link_is_an_error(source, tmp_path):
 
 def test_an_adapter_goes_whole_or_not_at_all(source, tmp_path):
     (source / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
-    assert "adapter_config.json" not in quantize(source)[0]
+    assert quantize(source) == (set(), {"adapter_config.json"})
     save_file({"a.lora_A.weight": weight(32, 64)}, source / "adapter_model.safetensors")
-    quantctl("quantize", source, tmp_path / "both", "--format=mxfp8")
-    assert {"adapter_config.json", "adapter_model.safetensors"} < read_files(
-        tmp_path / "both"
-    ).keys()
+    both = {"adapter_config.json", "adapter_model.safetensors"}
+    assert quantize(source, "--overwrite") == (both, set())
     for name in ("model.safetensors", "config.json"):
         (source / name).unlink()
-    assert "adapter" in refusal("quantize", source, tmp_path / "alone", "--format=mxfp8")
+    assert "is an adapter" in refusal("quantize", source, tmp_path / "alone", "--format=mxfp8")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import stat
@@ -41,10 +42,11 @@ def test_a_slip_on_a_rerun_keeps_the_finished_files(job, expected, tmp_path):
     (tmp_path / "stale").write_text("stale-token-0123456789")
     with Daemon("--token-file", tmp_path / "token") as daemon:
         remote = [*job, *FLAGS, "--server", daemon.tcp]
-        quantctl(*remote, "--token-file", tmp_path / "stale", code=2)
-        quantctl(*remote, "--token-file", tmp_path / "missing", code=2)
-        quantctl(*job, *FLAGS, "--devices=gpu7", code=2)
-        quantctl(*remote, "--skip=l.0", "--token-file", tmp_path / "stale", code=2)
+        assert "see --token-file" in refusal(*remote, "--token-file", tmp_path / "stale")
+        assert "missing: No such file" in refusal(*remote, "--token-file", tmp_path / "missing")
+        assert "gpu7" in quantctl(*job, *FLAGS, "--devices=gpu7", code=2).stderr
+        other = refusal(*remote, "--skip=l.0", "--token-file", tmp_path / "stale")
+        assert "see --token-file" in other
         report = quantctl_json(*remote, "--token-file", tmp_path / "token")
     assert (report["resumed_files"], report["written_files"]) == (2, 2)
     assert read_files(job[2]) == expected and not list(tmp_path.glob(".quantd-*"))
@@ -85,6 +87,7 @@ def test_a_file_that_is_put_there_during_the_job_is_not_deleted(job, expected, t
         (job[2] / "notes.txt").write_text("mine")
         daemon.process.send_signal(signal.SIGCONT)
         assert "holds notes.txt" in process.communicate(timeout=60)[1]
+    assert process.returncode == 2
     (job[2] / "notes.txt").rename(tmp_path / "notes.txt")
     assert quantctl_json(*job, *FLAGS, "--overwrite")["resumed_files"] == 4
     assert read_files(job[2]) == expected
@@ -141,3 +144,58 @@ def test_a_skip_that_matches_nothing_leads_to_one_that_does(job, pattern):
 def test_a_format_that_is_nearly_right_leads_to_the_right_one(job):
     line = refusal(*job, "--format=fp8")
     assert "--format fp8-row" in line and "mxfp6" not in line and "fp8-group" not in line
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "verify in --against ''",
+        "verify in --against= --json",
+        "verify in --against --json",
+        "verify in --for ,",
+        "evaluate in --against in --max-kl ''",
+        "evaluate in --against in --max-kl= --json",
+        "evaluate in --against in --max-kl nan",
+        "quantize in out --format=mxfp8 --statistics ''",
+        "quantize in out --format=mxfp8 --min-sqnr ' '",
+        "quantize in out --format=mxfp8 --shard=",
+        "quantize in out --format=mxfp8 --skip --dry-run",
+        "quantize in out --format=mxfp8 --report --dry-run",
+        "quantize in out --format=mxfp8 --token-file ''",
+        "quantize in out --format=mxfp8 --max-file-bytes=0",
+        "cast in out --format=mxfp8 --stochastic-seed ''",
+        "bench --list --baseline ''",
+    ],
+)
+def test_an_unset_variable_turns_no_check_off(job, tmp_path, line):
+    flags = [word.partition("=")[0] for word in line.split() if word.startswith("--")]
+    culprit = [flag for flag in flags if flag not in ("--json", "--dry-run")][-1]
+    assert culprit in quantctl(*shlex.split(line), code=2, cwd=tmp_path).stderr
+    assert list(tmp_path.iterdir()) == [job[1]]
+
+
+def test_an_empty_destination_is_not_the_current_folder(job, tmp_path):
+    assert "argument 3 is empty" in refusal(*job[:2], "", *FLAGS)
+
+
+def test_no_output_replaces_a_file_that_the_command_reads(job, tmp_path):
+    mine = tmp_path / "mine"
+    mine.write_text("mine")
+    os.link(mine, tmp_path / "same")
+    for command in (
+        [*job, *FLAGS, "--token-file", mine, "--report"],
+        ["bench", "--baseline", mine, "--html"],
+        ["bench", "--servers-file", mine, "--html"],
+        ["bench", "--merge", mine, "--html"],
+    ):
+        for name in ("in/../mine", "same"):
+            assert "would replace" in refusal(*command, tmp_path / name)
+    assert mine.read_text() == "mine"
+
+
+def test_a_link_in_the_destination_is_not_deleted(job, tmp_path):
+    quantctl(*job, *FLAGS)
+    (job[2] / "data").symlink_to(tmp_path / "in")
+    assert "holds data" in refusal(*job, *FLAGS, "--overwrite")
+    through = ["quantize", job[2] / "data", job[2], *FLAGS, "--overwrite"]
+    assert "would replace the source" in refusal(*through)

@@ -3,8 +3,9 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
-#include "client/checkpoint/steps/fingerprint.h"
 #include "client/checkpoint/quantize/planner.h"
+#include "client/checkpoint/steps/fingerprint.h"
+#include "client/checkpoint/steps/unquantized.h"
 #include "client/checkpoint/verify/verify.h"
 #include "kernels/names.h"
 #include "tests/fuzz/targets.h"
@@ -53,10 +54,14 @@ class Folder {
     const absl::StatusOr<Model> model = Model::Open(path_);
     if (!model.ok()) return false;
     for (const auto& [format, dialect] :
-         {std::pair{"nvfp4", "compressed-tensors"}, {"fp8-block", "fp8"}, {"mxfp4", "mxfp4"}})
-      Check(PlanQuantize(*model, {*quantd::Target::Parse(format, dialect)}));
+         {std::pair{"nvfp4", "compressed-tensors"}, {"fp8-block", "fp8"}, {"mxfp4", "mxfp4"}}) {
+      v1::QuantizeSpec spec;
+      spec.set_format(format);
+      spec.set_dialect(dialect);
+      Check(PlanQuantize(*model, *quantd::Target::Parse(spec)));
+    }
     Check(PlanDequantize(*model, std::nullopt));
-    Verify(*model, &*model).IgnoreError();
+    Verify(*model, &*model, {}, absl::OkStatus).IgnoreError();
     return true;
   }
 

@@ -134,6 +134,7 @@ TEST_F(AmaxSetTest, AnItemThatFailsTakesItsOwnSetWithIt) {
     v1::QuantizeRequest request = TwoSets();
     request.mutable_items(2)->MergeFrom(FromText<v1::QuantizeItem>(change));
     ASSERT_OK_AND_ASSIGN(const v1::QuantizeResponse response, Send(*tcp_, request));
+    ASSERT_EQ(response.results_size(), request.items_size());
     for (int i = 0; const v1::QuantizeResult& result : response.results()) {
       const absl::Status status = FromItemError(result.error());
       if (i % 2 == 0) {

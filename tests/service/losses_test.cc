@@ -22,6 +22,7 @@ v1::QuantizeRequest Spread() {
 void ExpectAllRightOn(const std::string& device,
                       const absl::StatusOr<v1::QuantizeResponse>& response) {
   ASSERT_OK(response);
+  ASSERT_EQ(response->results_size(), 8);
   for (int i = 0; const v1::QuantizeResult& result : response->results()) {
     EXPECT_OK(FromItemError(result.error()));
     EXPECT_EQ(result.device(), device);

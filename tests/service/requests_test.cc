@@ -137,6 +137,7 @@ TEST_F(ServiceTest, ReadsAFileThatHoldsTheTranspose) {
     values.mutable_file()->set_path(path);
     values.mutable_file()->set_transposed(true);
     ASSERT_OK_AND_ASSIGN(const v1::QuantizeResult found, Quantize(item));
+    EXPECT_EQ(found.data().size(), kRows * kColumns);
     EXPECT_EQ(found.data(), expected.data());
     EXPECT_EQ(found.scale(), expected.scale());
     values.mutable_file()->set_offset(1);

@@ -1,6 +1,7 @@
 """SeaweedFS's S3 server on loopback, and rclone to look into it."""
 
 import contextlib
+import http.client
 import json
 import os
 import socket
@@ -106,6 +107,16 @@ class Bucket:
 
     def names(self, prefix):
         return set(self.rclone("lsf", "-R", "--files-only", self.remote(prefix)).splitlines())
+
+    def peek(self, prefix):
+        """The names in one folder, from SeaweedFS's own listing, which takes no process."""
+        filer = http.client.HTTPConnection("127.0.0.1", self._ports["-filer.port"], timeout=60)
+        with contextlib.closing(filer):
+            path = f"/buckets/{_NAME}/{prefix}/?limit=10000"
+            filer.request("GET", path, headers={"Accept": "application/json"})
+            reply = filer.getresponse()
+            entries = json.load(reply)["Entries"] if reply.status != 404 else None
+        return {entry["FullPath"].rpartition("/")[2] for entry in entries or ()}
 
     def files(self, prefix):
         with tempfile.TemporaryDirectory() as copy:

@@ -3,13 +3,40 @@
 import contextlib
 import http.client
 import http.server
+import ssl
 import threading
+import time
+from typing import NamedTuple
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    headers: http.client.HTTPMessage
+    body: bytes
+
+
+class Refusal(NamedTuple):
+    """An error as S3 words it."""
+
+    status: int
+    code: str = ""
+    headers: tuple = ()
+
+
+class Spaces(NamedTuple):
+    """S3's slow answer: a 200 at once, a space every few seconds, and then the real body."""
+
+    seconds: float
 
 
 class Gateway:
-    """`fate(method, path)` runs before each request. It returns None, "cut" or a status."""
+    """`fate(request)` runs before each request. It returns None, "cut", a Refusal or Spaces.
 
-    def __init__(self, port, fate=lambda *_: None):
+    With `certificate`, the paths of a certificate and its key, it serves TLS.
+    """
+
+    def __init__(self, port, fate=lambda _: None, certificate=None):
         self.requests = requests = []
 
         class Handler(http.server.BaseHTTPRequestHandler):
@@ -18,36 +45,42 @@ class Gateway:
             def log_message(self, *_):
                 pass
 
-            def read_body(self):
-                """With its chunks as they came."""
-                if self.headers.get("Transfer-Encoding") != "chunked":
-                    return self.rfile.read(int(self.headers.get("Content-Length", 0)))
-                pieces, size = [], None
-                while size != 0:
-                    pieces.append(self.rfile.readline())
-                    size = int(pieces[-1].strip() or b"0", 16)
-                    pieces.append(self.rfile.read(size + 2))
-                return b"".join(pieces)
-
-            def forward(self):
-                body = self.read_body()
-                self.close_connection = True
-                outcome = fate(self.command, self.path)
-                requests.append((self.command, self.path, self.headers.get("Range")))
-                status, headers, content = outcome, [("Content-Length", "0")], b""
-                if outcome in (None, "cut"):
-                    server = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
-                    with contextlib.closing(server):
-                        server.request(self.command, self.path, body, dict(self.headers))
-                        reply = server.getresponse()
-                        status, headers, content = reply.status, reply.getheaders(), reply.read()
+            def send(self, status, headers, content=b"", cut=False):
                 head = [f"HTTP/1.1 {status} .", "Connection: close"]
                 head += [f"{k}: {v}" for k, v in headers if k.lower() != "transfer-encoding"]
                 whole = "\r\n".join([*head, "", ""]).encode() + content
                 # A request that is cut has had its effect, and half of a reply's body arrives.
-                cut = whole[: len(whole) - len(content) // 2] if len(content) > 4096 else b""
+                half = whole[: len(whole) - len(content) // 2] if len(content) > 4096 else b""
+                self.wfile.write(half if cut else whole)
+
+            def answer(self, request, outcome):
+                if isinstance(outcome, Refusal):
+                    text = f"<Error><Code>{outcome.code}</Code><Message>No.</Message></Error>"
+                    body = text.encode() * (request.method != "HEAD")
+                    length = ("Content-Length", len(body))
+                    return self.send(outcome.status, [*outcome.headers, length], body)
+                server = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
+                with contextlib.closing(server):
+                    server.request(self.command, self.path, request.body, dict(self.headers))
+                    reply = server.getresponse()
+                    content = reply.read()
+                if not isinstance(outcome, Spaces):
+                    return self.send(reply.status, reply.getheaders(), content, outcome == "cut")
+                declaration, end, rest = content.rpartition(b"?>")
+                self.send(200, [], declaration + end)
+                for _ in range(int(outcome.seconds / 5)):
+                    time.sleep(5)
+                    self.wfile.write(b" ")
+                self.wfile.write(rest)
+
+            def forward(self):
+                body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                self.close_connection = True
+                request = Request(self.command, self.path, self.headers, body)
+                outcome = fate(request)
+                requests.append(request._replace(body=b""))
                 with contextlib.suppress(ConnectionError):
-                    self.wfile.write(cut if outcome == "cut" else whole)
+                    self.answer(request, outcome)
 
             do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
 
@@ -55,10 +88,15 @@ class Gateway:
             request_queue_size = 128
 
         self._server = Server(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(*certificate)
+            self._server.socket = context.wrap_socket(self._server.socket, server_side=True)
+        self.port = self._server.server_port
+        self.url = f"{'https' if certificate else 'http'}://127.0.0.1:{self.port}"
 
     def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+        threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
         return self
 
     def __exit__(self, *_):

@@ -7,6 +7,7 @@ import os
 import re
 import threading
 import urllib.parse
+from collections import Counter
 
 from tests.support.models import read_files
 
@@ -14,11 +15,15 @@ ID = "someone/model"
 
 
 class Hub:
-    """Serves ID, with a folder for each revision."""
+    """Serves ID, with a folder for each revision. With `token` set, it is gated."""
+
+    token = None
 
     def __init__(self, home, revisions):
         self.commits = {name: hashlib.sha1(name.encode()).hexdigest() for name in revisions}
-        self.fetched = fetched = set()
+        # How many bytes of each file have been sent.
+        self.fetched = fetched = Counter()
+        hub = self
         commits = self.commits | {commit: commit for commit in self.commits.values()}
         files = {commits[name]: read_files(folder) for name, folder in revisions.items()}
 
@@ -39,13 +44,23 @@ class Hub:
                 ]
                 about = rows if kind == "tree" else {"id": ID, "sha": commit, "siblings": rows}
                 body = files[commit][name] if kind == "resolve" else json.dumps(about).encode()
-                self.send_response(200)
+                if (
+                    kind == "resolve"
+                    and hub.token
+                    and self.headers["Authorization"] != f"Bearer {hub.token}"
+                ):
+                    self.send_response(401)
+                    self.send_header("X-Error-Code", "GatedRepo")
+                    return self.end_headers()
+                if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+                    body = body[int(asked[1]) : int(asked[2]) + 1]
+                self.send_response(206 if asked else 200)
                 self.send_header("Content-Length", len(body))
                 self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
                 self.send_header("X-Repo-Commit", commit)
                 self.end_headers()
                 if self.command == "GET":
-                    fetched.add(name)
+                    fetched[name] += len(body)
                     self.wfile.write(body)
 
             do_GET = do_HEAD = answer

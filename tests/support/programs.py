@@ -31,8 +31,8 @@ def quantctl(*arguments, code=0, timeout=600, **options):
     return result
 
 
-def quantctl_json(*arguments):
-    return json.loads(quantctl(*arguments, "--json").stdout)
+def quantctl_json(*arguments, **options):
+    return json.loads(quantctl(*arguments, "--json", **options).stdout)
 
 
 def refusal(*arguments, code=2):

@@ -157,6 +157,11 @@ cc_library(
 )
 
 cc_library(
+    name = "curl",
+    linkopts = ["-lcurl"],
+)
+
+cc_library(
     name = "yaml",
     linkopts = ["-lyaml-cpp"],
 )

@@ -2,12 +2,12 @@
 
 #include "absl/strings/strip.h"
 #include "base/status_macros.h"
+#include "client/checkpoint/calibration/ranges.h"
+#include "client/checkpoint/choose/layers.h"
 #include "client/checkpoint/model/names.h"
 #include "client/checkpoint/steps/experts.h"
-#include "client/checkpoint/choose/layers.h"
 #include "client/checkpoint/steps/modules.h"
-#include "client/checkpoint/quantize/planner.h"
-#include "client/checkpoint/calibration/ranges.h"
+#include "client/checkpoint/steps/unquantized.h"
 
 namespace quantd {
 namespace {
@@ -27,8 +27,8 @@ float Multiplier(const Cast& cast, float stored) {
 Json Piece(const Step& step) {
   const WideOutput& to = step.wide_output();
   Json piece = {{"offset", to.offset},
-                {"pitch", to.layout.pitch},
-                {"transposed_rows", to.layout.transposed_rows}};
+                {"pitch", to.strides.pitch},
+                {"transposed_rows", to.strides.transposed_rows}};
   const QuantizedInput* input = step.quantized_input();
   if (input == nullptr) {
     piece["data"] = Stored(step.As<Copy>()->from.tensor);

@@ -6,9 +6,9 @@
 #include <set>
 
 #include "base/status_macros.h"
-#include "client/checkpoint/model/names.h"
 #include "client/checkpoint/calibration/statistics.h"
 #include "client/checkpoint/calibration/weight_row.h"
+#include "client/checkpoint/model/names.h"
 #include "re2/re2.h"
 
 namespace quantd {
@@ -39,7 +39,7 @@ bool FollowsTheNorm(std::string_view leaf) {
 // mercy of the norm's outliers, so each counts with the norm's mean square.
 absl::StatusOr<float> SampledGain(const Step& matrix, std::span<const float> norm) {
   const auto* copy = matrix.As<Copy>();
-  const bool inputs_first = copy != nullptr && copy->from.layout.transposed_rows != 0;
+  const bool inputs_first = copy != nullptr && copy->from.strides.transposed_rows != 0;
   const int64_t rows = matrix.wide_output().tensor.shape[inputs_first ? 1 : 0];
   double norm_squares = 0, squares = 0;
   for (const float weight : norm) norm_squares += double{weight} * weight;
@@ -75,7 +75,7 @@ std::vector<std::string> CachingModules(const Model& model, std::span<const Laye
 }
 
 Ranges::Ranges(const Model& model, const Architecture& architecture,
-               std::span<const Choice> choices, const Statistics* statistics)
+               std::span<const TensorChoice> choices, const Statistics* statistics)
     : model_(model),
       statistics_(statistics),
       // Where it is not known, a range that is too wide costs less than one that clips.
@@ -83,7 +83,7 @@ Ranges::Ranges(const Model& model, const Architecture& architecture,
                 RE2::FullMatch(
                     architecture.table_types().back(),
                     ".*gemma.*|qwen3_(5|next).*|qwen4.*|nemotron|minimax_m3.*|muse_.*|step3p.*")) {
-  for (const Choice& choice : choices) weights_.emplace(choice.wide->name, choice.wide);
+  for (const TensorChoice& choice : choices) weights_.emplace(choice.wide->name, choice.wide);
 }
 
 // Empty unless the layer's block starts with a norm that is known by its name.

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/checkpoint/choose/choices.h"
 #include "client/checkpoint/loaders/layer.h"
-#include "client/checkpoint/choose/survey.h"
 
 namespace quantd {
 
@@ -25,8 +25,8 @@ std::vector<std::string> CachingModules(const Model& model, std::span<const Laye
 class Ranges {
  public:
   // `statistics` may be null.
-  Ranges(const Model& model, const Architecture& architecture, std::span<const Choice> choices,
-         const Statistics* statistics);
+  Ranges(const Model& model, const Architecture& architecture,
+         std::span<const TensorChoice> choices, const Statistics* statistics);
 
   // The largest magnitude to make room for in the input of `module`, which is `layer` or one of its
   // experts' matrices. It is the same for all the experts.

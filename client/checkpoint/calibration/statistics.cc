@@ -12,7 +12,6 @@
 namespace quantd {
 namespace {
 
-constexpr char kKey[] = "quantd.statistics";
 constexpr int kVersion = 1;
 constexpr int64_t kSampledTensors = 128, kSampledValues = 1024;
 
@@ -67,9 +66,10 @@ absl::StatusOr<Statistics> Statistics::Open(Model file, const Model& model) {
   self.file_ = std::move(file);
   const std::filesystem::path& path = self.file_.path;
   const auto& metadata = self.file_.shards[0]->header.metadata;
-  if (!metadata.contains(kKey))
+  if (!metadata.contains(kStatisticsKey))
     return Invalid(path.native(), " is not a file that `quantctl calibrate` wrote");
-  QD_ASSIGN_OR_RETURN(self.about_, About(path.native(), ParseJsonObject(metadata.at(kKey))));
+  QD_ASSIGN_OR_RETURN(self.about_,
+                      About(path.native(), ParseJsonObject(metadata.at(kStatisticsKey))));
   if (Count(Member(self.about_, "version")) != kVersion) {
     return Invalid(path.native(), " has statistics of version ",
                    Member(self.about_, "version").dump(), ", and this quantctl reads version ",

@@ -42,8 +42,8 @@ absl::StatusOr<std::vector<float>> ReadScales(const QuantizedInput& matrix, int6
 }  // namespace
 
 absl::StatusOr<std::vector<float>> ReadRow(const WideInput& matrix, int64_t row) {
-  const int64_t rows = matrix.tensor->shape[matrix.layout.transposed_rows != 0 ? 1 : 0];
-  const TensorEntry entry = RowOf(matrix.tensor, row, rows, matrix.layout.pitch);
+  const int64_t rows = matrix.tensor->shape[matrix.strides.transposed_rows != 0 ? 1 : 0];
+  const TensorEntry entry = RowOf(matrix.tensor, row, rows, matrix.strides.pitch);
   return SourceTensor{matrix.tensor.shard, &entry}.ReadFloats();
 }
 

@@ -1,16 +1,16 @@
 #include "client/checkpoint/calibration/worker.h"
 
+#include <unistd.h>
+
 #include <cerrno>
-#include <cstdlib>
 #include <fstream>
 
+#include "absl/strings/str_replace.h"
+#include "base/program.h"
 #include "base/status_macros.h"
-#include "client/checkpoint/storage/mirror.h"
+#include "base/subprocess.h"
 #include "client/checkpoint/calibration/listing.h"
 #include "client/checkpoint/calibration/statistics.h"
-#include "client/cli/progress.h"
-#include "base/subprocess.h"
-#include "client/checkpoint/job/summary.h"
 
 namespace quantd {
 namespace {
@@ -19,106 +19,149 @@ namespace fs = std::filesystem;
 
 // Of a corpus, only as much is read as could be needed.
 constexpr int64_t kLeastTextBytes = 64 << 20, kTextBytesOfAToken = 64;
+constexpr int64_t kProgressSteps = 1'000'000;
+constexpr std::string_view kNeeds =
+    "running a model needs Python with PyTorch, transformers and the quantd package: pip install "
+    "'quantd[calibrate]', or set QUANTD_PYTHON";
 
-// The worker of this very build: in a package, or in Bazel's runfiles. In a wheel, it is installed.
-void FindPackage() {
+absl::StatusOr<Subprocess> StartPython(const fs::path& request) {
+  // No file in the working folder may pass for a module.
+  std::map<std::string, std::string> variables = {{"PYTHONSAFEPATH", "1"}};
+  // The worker of this very build: in a package, or in Bazel's runfiles. A wheel has installed it.
   const fs::path program = fs::read_symlink("/proc/self/exe");
+  const std::string had = Variable("PYTHONPATH");
   for (const fs::path& folder :
        {program.parent_path().parent_path() / "python",
         fs::path(program.native() + ".runfiles") / "quantd/client/python/src"}) {
-    if (!fs::exists(folder / "quantd/contract.binpb")) continue;
-    const char* had = std::getenv("PYTHONPATH");
-    setenv("PYTHONPATH",
-           (had == nullptr ? folder.native() : absl::StrCat(folder.native(), ":", had)).c_str(), 1);
+    if (fs::exists(folder / "quantd/contract.binpb"))
+      variables["PYTHONPATH"] = absl::StrCat(folder.native(), had.empty() ? "" : ":", had);
   }
-}
-
-absl::StatusOr<Subprocess> StartWorker(const fs::path& request) {
-  FindPackage();
-  // No file in the working folder may pass for a module.
-  setenv("PYTHONSAFEPATH", "1", 1);
-  const auto start = [&](const char* python) {
-    return Subprocess::Start({python, "-m", "quantd._model", request});
+  const auto start = [&](const std::string& python) {
+    return Subprocess::Start({python, "-m", "quantd._model", request}, variables);
   };
-  if (const char* python = std::getenv("QUANTD_PYTHON")) return start(python);
+  if (const std::string python = Variable("QUANTD_PYTHON"); !python.empty()) return start(python);
   // bazelw has the first on the PATH.
   absl::StatusOr<Subprocess> pinned = start("quantd-python");
   return pinned.ok() ? std::move(pinned) : start("python3");
 }
 
-absl::Status CopyText(const RunFlags& flags, const fs::path& to) {
-  std::ifstream stream(flags.text, std::ios::binary);
-  std::string bytes(kLeastTextBytes + kTextBytesOfAToken * flags.tokens, '\0');
+// As UTF-8, in a file with no name, so that nothing of it is left however the job ends.
+absl::StatusOr<File> CopyText(const ModelRun& run) {
+  if (run.text.empty()) return File();
+  std::ifstream stream(run.text, std::ios::binary);
+  std::string bytes(kLeastTextBytes + kTextBytesOfAToken * run.tokens, '\0');
   if (!stream || stream.read(bytes.data(), std::ssize(bytes)).bad())
-    return ErrnoStatus(errno, flags.text);
+    return ErrnoStatus(errno, run.text);
   bytes.resize(stream.gcount());
   std::string text = DecodeText(bytes);
   if (const size_t end = text.rfind('\n'); !stream.eof() && end != std::string::npos)
     text.resize(end);
-  return ReplaceFile(to, text);
+  QD_ASSIGN_OR_RETURN(File file, File::CreateTemporary());
+  QD_RETURN_IF_ERROR(file.Write(0, std::ssize(text), text.data()));
+  return file;
 }
 
-absl::StatusOr<Json> Listed(const Model& model) {
-  QD_ASSIGN_OR_RETURN(Json listing, ListWeights(model));
-  QD_RETURN_IF_ERROR(Download(model));
-  return listing;
-}
-
-absl::StatusOr<Json> RunWorker(const CommonFlags& common, const RunFlags& flags, Json request) {
-  constexpr std::string_view kNeeds =
-      "running a model needs Python with PyTorch, transformers and the quantd package: pip install "
-      "'quantd[calibrate]', or set QUANTD_PYTHON";
-  QD_ASSIGN_OR_RETURN(const auto folder, TemporaryFolder::Create());
-  request.update({{"work", folder->path()},
-                  {"tokens", flags.tokens},
-                  {"text_name", flags.text},
-                  {"trust_remote_code", flags.trust_remote_code},
-                  {"on_cpu", common.daemons.devices.starts_with("cpu")}});
-  if (!flags.text.empty()) QD_RETURN_IF_ERROR(CopyText(flags, folder->path() / "text"));
-  QD_RETURN_IF_ERROR(ReplaceFile(folder->path() / "request.json", Dump(request)));
-  absl::StatusOr<Subprocess> worker = StartWorker(folder->path() / "request.json");
-  if (!worker.ok()) return Invalid(worker.status().message(), "; ", kNeeds);
-  constexpr int64_t kSteps = 1'000'000;
-  ProgressBar bar(kSteps, common.json_progress, /*rate=*/false);
-  int64_t done = 0;
-  Json last;
-  while (const std::optional<std::string> line = worker->ReadLine()) {
-    last = ParseJsonObject(*line).value_or(last);
-    if (last.contains("warning")) Warn(Text(last["warning"]));
-    if (!last.contains("share")) continue;
-    const auto now = static_cast<int64_t>(last["share"].get<double>() * kSteps);
-    bar.Add(now - std::exchange(done, now));
+// One run of the worker, with a folder for its files. It removes that itself if this process dies.
+struct Worker {
+  static absl::StatusOr<Worker> Prepare(const ModelRun& run, Observer& observer) {
+    QD_ASSIGN_OR_RETURN(File text, CopyText(run));
+    QD_ASSIGN_OR_RETURN(auto folder, TemporaryFolder::Create());
+    return Worker{run, observer, std::move(text), std::move(folder)};
   }
-  const int code = worker->Wait();
-  if (last.contains("refusal")) return Invalid(Text(last["refusal"]));
-  if (code == 0 && last.contains("result")) return last["result"];
-  if (last.is_null()) return Invalid(kNeeds);
-  return absl::InternalError(absl::StrCat("the model's run ended with code ", code));
+
+  // The worker reads files itself, so a remote model is first copied into the folder.
+  absl::StatusOr<Json> List(const Model& model) {
+    QD_ASSIGN_OR_RETURN(Json listing, ListWeights(model));
+    if (model.shards[0]->file.remote() == nullptr) return listing;
+    const fs::path copy = folder->path() / absl::StrCat("model", addresses.size());
+    addresses.emplace_back(copy, model.path);
+    std::vector<std::string> names = {std::string(kConfigName)};
+    if (!model.index_name.empty()) names.push_back(model.index_name);
+    for (const auto& shard : model.shards) names.push_back(shard->name);
+    for (const auto& [name, mode] : model.side_files) names.push_back(name);
+    for (const std::string& name : names) {
+      std::error_code ignored;
+      fs::create_directories((copy / name).parent_path(), ignored);
+      QD_ASSIGN_OR_RETURN(const File from, model.directory->Open(name));
+      QD_ASSIGN_OR_RETURN(const File to, File::Create(copy / name));
+      QD_RETURN_IF_ERROR(CopyFile(from, to, [&] { return GoOn(observer); }));
+    }
+    QD_ASSIGN_OR_RETURN(const Model local, Model::Open(copy));
+    return ListWeights(local);
+  }
+
+  absl::StatusOr<Json> Run(v1::JobStage::Kind stage, Json request) const {
+    request.update({{"work", folder->path()},
+                    {"tokens", run.tokens},
+                    {"text", absl::StrCat("/proc/", getpid(), "/fd/", text.descriptor())},
+                    {"text_name", run.text},
+                    {"trust_remote_code", run.trust_remote_code},
+                    {"on_cpu", run.on_cpu}});
+    QD_RETURN_IF_ERROR(ReplaceFile(folder->path() / "request.json", Dump(request)));
+    absl::StatusOr<Subprocess> python = StartPython(folder->path() / "request.json");
+    if (!python.ok()) return Invalid(python.status().message(), "; ", kNeeds);
+    BeginStage(observer, stage, kProgressSteps);
+    int64_t done = 0;
+    Json last;
+    while (const auto line = python->ReadLine([&] { return observer.ShouldStop(); })) {
+      last = ParseJsonObject(*line).value_or(last);
+      if (last.contains("warning")) observer.OnWarning(Said(last["warning"]));
+      if (!last.contains("share")) continue;
+      const auto now = static_cast<int64_t>(last["share"].get<double>() * kProgressSteps);
+      observer.OnProgress(now - std::exchange(done, now));
+    }
+    QD_RETURN_IF_ERROR(GoOn(observer));
+    const int code = python->Wait();
+    if (last.contains("refusal")) return Invalid(Said(last["refusal"]));
+    if (code == 0 && last.contains("result")) return last["result"];
+    if (last.is_null()) return Invalid(kNeeds);
+    return absl::InternalError(absl::StrCat("the model's run ended with code ", code));
+  }
+
+  std::string Said(const Json& message) const {
+    return absl::StrReplaceAll(Text(message), addresses);
+  }
+
+  const ModelRun& run;
+  Observer& observer;
+  File text;
+  std::unique_ptr<TemporaryFolder> folder;
+  // Each copy's path, and its model's address.
+  std::vector<std::pair<std::string, std::string>> addresses;
+};
+
+// With no part of the path that leads to it.
+std::string NameOf(const Model& model) {
+  if (model.hub) return model.hub->id;
+  std::error_code remote;
+  const fs::path real = fs::canonical(model.path, remote);
+  return (remote ? model.path : real).filename();
 }
 
 }  // namespace
 
-absl::StatusOr<Json> Calibrate(const CommonFlags& common, const RunFlags& flags, const Model& model,
-                               const fs::path& statistics) {
-  QD_ASSIGN_OR_RETURN(const Json listing, Listed(model));
+absl::StatusOr<Calibration> Calibrate(const ModelRun& run, const Model& model, Observer& observer) {
+  QD_ASSIGN_OR_RETURN(Worker worker, Worker::Prepare(run, observer));
+  QD_ASSIGN_OR_RETURN(const Json listing, worker.List(model));
   QD_ASSIGN_OR_RETURN(const Json identity, IdentityOf(model));
-  const std::string source =
-      model.hub ? model.hub->id
-                : fs::path(WithAddresses(fs::canonical(model.path).native())).filename().native();
-  return RunWorker(common, flags,
-                   {{"command", "calibrate"},
-                    {"model", listing},
-                    {"identity", identity},
-                    {"source", source},
-                    {"statistics", fs::absolute(statistics)}});
+  const fs::path statistics = worker.folder->path() / "statistics.safetensors";
+  QD_ASSIGN_OR_RETURN(Json about,
+                      worker.Run(v1::JobStage::KIND_CALIBRATE, {{"command", "calibrate"},
+                                                                {"model", listing},
+                                                                {"identity", identity},
+                                                                {"source", NameOf(model)},
+                                                                {"statistics", statistics}}));
+  QD_ASSIGN_OR_RETURN(File file, File::OpenToRead(statistics));
+  return Calibration{std::move(file), std::move(about)};
 }
 
-absl::StatusOr<Json> Evaluate(const CommonFlags& common, const RunFlags& flags, const Model& model,
-                              const Model& original) {
-  QD_ASSIGN_OR_RETURN(const Json listing, Listed(model));
-  QD_ASSIGN_OR_RETURN(const Json against, Listed(original));
-  return RunWorker(common, flags,
-                   {{"command", "evaluate"}, {"model", listing}, {"original", against}});
+absl::StatusOr<Json> Evaluate(const ModelRun& run, const Model& model, const Model& original,
+                              Observer& observer) {
+  QD_ASSIGN_OR_RETURN(Worker worker, Worker::Prepare(run, observer));
+  QD_ASSIGN_OR_RETURN(const Json listing, worker.List(model));
+  QD_ASSIGN_OR_RETURN(const Json against, worker.List(original));
+  return worker.Run(v1::JobStage::KIND_EVALUATE,
+                    {{"command", "evaluate"}, {"model", listing}, {"original", against}});
 }
 
 }  // namespace quantd

@@ -1,19 +1,39 @@
 // Runs a model's own code, in the Python package's worker.
 #pragma once
 
-#include <filesystem>
+#include <string>
 
 #include "absl/status/statusor.h"
-#include "client/cli/commands.h"
+#include "client/checkpoint/job/observer.h"
+#include "client/checkpoint/model/model.h"
 
 namespace quantd {
 
-// Writes the statistics whole or not at all, and returns what the worker says of them.
-absl::StatusOr<Json> Calibrate(const CommonFlags& common, const RunFlags& flags, const Model& model,
-                               const std::filesystem::path& statistics);
+struct ModelRun {
+  // A file. Empty for the worker's own choice.
+  std::string text;
+  // Zero for the default.
+  int64_t tokens = 0;
+  bool trust_remote_code = false, on_cpu = false;
+
+  // From any spec that has the first three.
+  template <class Spec>
+  static ModelRun Of(const Spec& spec, bool on_cpu) {
+    return {spec.text(), spec.tokens(), spec.trust_remote_code(), on_cpu};
+  }
+};
+
+struct Calibration {
+  // It has no name any more, so nothing of it is left however the job ends.
+  File statistics;
+  // What the worker says of them.
+  Json about;
+};
+
+absl::StatusOr<Calibration> Calibrate(const ModelRun& run, const Model& model, Observer& observer);
 
 // How far the predictions of `model` are from those of `original`.
-absl::StatusOr<Json> Evaluate(const CommonFlags& common, const RunFlags& flags, const Model& model,
-                              const Model& original);
+absl::StatusOr<Json> Evaluate(const ModelRun& run, const Model& model, const Model& original,
+                              Observer& observer);
 
 }  // namespace quantd

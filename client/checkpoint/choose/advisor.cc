@@ -7,12 +7,13 @@
 #include "absl/strings/str_replace.h"
 #include "base/status_macros.h"
 #include "client/checkpoint/dialects/name_list.h"
+#include "client/checkpoint/job/spec.h"
 #include "re2/re2.h"
 
 namespace quantd {
 namespace {
 
-// The most of the quantized bytes that a cure may keep: under a promise, and unasked.
+// The most of the quantized bytes that a cure may leave unquantized: under a promise, and unasked.
 constexpr double kMostForAPromise = 0.5, kMostUnasked = 0.1;
 
 int64_t Least(const Draft& draft, double most_kept) {
@@ -20,33 +21,30 @@ int64_t Least(const Draft& draft, double most_kept) {
       static_cast<int64_t>(static_cast<double>(draft.QuantizedBytes()) * (1 - most_kept)), 1);
 }
 
-// Flags that keep what `after` keeps and `before` does not.
-std::string SkipFlags(const Draft& before, const Draft& after) {
+// Adds the patterns that leave unquantized what `after` does and `before` does not.
+void AddSkips(const Draft& before, const Draft& after, v1::QuantizeSpec& spec) {
   std::set<std::string> keys;
   for (size_t i = 0; i < after.layers.size(); ++i) {
     const Layer& layer = after.layers[i];
     if (!before.layers[i].scheme || layer.scheme) continue;
     keys.insert(layer.key);
   }
-  std::string flags;
   for (const std::string& key : keys) {
     const std::string pattern = absl::StrReplaceAll(RE2::QuoteMeta(key), {{R"(\#)", R"(\d+)"}});
-    absl::StrAppend(&flags, " --skip ",
-                    Quoted(absl::StrCat("re:", kAnyFirstParts, pattern, kAndUnder)));
+    spec.add_skip(absl::StrCat("re:", kAnyFirstParts, pattern, kAndUnder));
   }
-  return flags;
 }
 
 }  // namespace
 
 std::optional<Draft> Advisor::Cure(Draft draft, const Audience& audience, int64_t least,
                                    std::vector<std::string>& adaptations) const {
-  // Each round keeps another layer, or ends.
+  // Each round leaves another layer unquantized, or ends.
   while (draft.QuantizedBytes() >= least) {
     std::optional<std::pair<Loader, Fault>> next;
     bool loads = true;
     for (const Loader loader : audience.loaders) {
-      for (Fault& fault : drafter_.Judge(draft, loader, audience.ranks)) {
+      for (Fault& fault : chooser_.Judge(draft, loader, audience.ranks)) {
         loads = false;
         if (!next && !fault.cure.empty()) next.emplace(loader, std::move(fault));
       }
@@ -55,7 +53,7 @@ std::optional<Draft> Advisor::Cure(Draft draft, const Audience& audience, int64_
     if (!next) break;
     const auto& [loader, fault] = *next;
     const int64_t before = draft.QuantizedBytes();
-    draft = drafter_.Keeping(std::move(draft), fault.cure);
+    draft = chooser_.Without(std::move(draft), fault.cure);
     const int64_t kept = before - draft.QuantizedBytes();
     if (kept == 0) break;
     adaptations.push_back(absl::StrFormat(
@@ -66,10 +64,10 @@ std::optional<Draft> Advisor::Cure(Draft draft, const Audience& audience, int64_
 }
 
 bool Advisor::NoWorse(const Draft& draft, const Draft& other) const {
-  const Audience& audience = request_.audience;
+  const Audience& audience = target_.audience;
   return std::ranges::none_of(kLoaders, [&](Loader loader) {
     const auto effect = [&](const Draft& one) {
-      return std::min(Verdict::Of(loader, drafter_.Judge(one, loader, audience.ranks)).effect,
+      return std::min(Verdict::Of(loader, chooser_.Judge(one, loader, audience.ranks)).effect,
                       Effect::kRaises);
     };
     return (audience.loaders.empty() || std::ranges::count(audience.loaders, loader) > 0) &&
@@ -78,7 +76,7 @@ bool Advisor::NoWorse(const Draft& draft, const Draft& other) const {
 }
 
 absl::StatusOr<Draft> Advisor::Adapt(Draft draft, std::vector<std::string>& adaptations) const {
-  const Audience& audience = request_.audience;
+  const Audience& audience = target_.audience;
   if (audience.loaders.empty()) {
     const int64_t least = Least(draft, kMostUnasked);
     for (const Loader loader : kLoaders) {
@@ -94,7 +92,7 @@ absl::StatusOr<Draft> Advisor::Adapt(Draft draft, std::vector<std::string>& adap
     return *std::move(cured);
   Faults faults;
   for (const Loader loader : audience.loaders) {
-    const Verdict verdict = Verdict::Of(loader, drafter_.Judge(draft, loader, audience.ranks));
+    const Verdict verdict = Verdict::Of(loader, chooser_.Judge(draft, loader, audience.ranks));
     if (verdict.effect != Effect::kLoads) faults.Add(Invalid(verdict.AsText()));
   }
   faults.Add(Invalid(Instead(audience.loaders)));
@@ -105,22 +103,15 @@ std::vector<Verdict> Advisor::Verdicts(const Draft& draft) const {
   std::vector<Verdict> verdicts;
   for (const Loader loader : kLoaders) {
     Verdict& verdict = verdicts.emplace_back(
-        Verdict::Of(loader, drafter_.Judge(draft, loader, request_.audience.ranks)));
+        Verdict::Of(loader, chooser_.Judge(draft, loader, target_.audience.ranks)));
     if (verdict.fails()) verdict.instead = Instead({loader});
   }
   return verdicts;
 }
 
-std::string Advisor::Command(const Target& target, const Audience& audience) const {
-  std::string command = absl::StrCat(request_.command, " ", target.AsFlags());
-  for (const std::string& pattern : request_.skip)
-    absl::StrAppend(&command, " --skip ", Quoted(pattern));
-  return command + audience.AsFlags();
-}
-
 std::optional<std::string> Advisor::Nearest(const Audience& audience) const {
-  const Target& asked = request_.target;
-  std::vector<Target> targets = Target::All();
+  const Target asked = target_.For(audience);
+  std::vector<Target> targets = asked.InEachFormat();
   const Format wanted = asked.Leading();
   std::ranges::stable_sort(targets, {}, [&](const Target& target) {
     const Format format = target.Leading();
@@ -129,12 +120,11 @@ std::optional<std::string> Advisor::Nearest(const Audience& audience) const {
   });
   // Before any other format, the same in another dialect, and then with no KV scales.
   std::vector<Target> nearer;
-  for (const std::string& kv_cache :
-       std::set<std::string, std::greater<>>{asked.flags.kv_cache, ""}) {
+  for (const bool kv_cache : {true, false}) {
     for (const Dialect* dialect : {asked.dialect, &kCompressedTensors, &kModelOpt}) {
-      TargetFlags flags = asked.flags;
-      flags.dialect = dialect->name, flags.kv_cache = kv_cache;
-      if (absl::StatusOr<Target> target = Target::Parse(flags); target.ok())
+      v1::QuantizeSpec spec = asked.spec;
+      if (!kv_cache) spec.clear_kv_cache();
+      if (absl::StatusOr<Target> target = Target::Parse(spec, *dialect); target.ok())
         nearer.push_back(*std::move(target));
     }
   }
@@ -142,21 +132,22 @@ std::optional<std::string> Advisor::Nearest(const Audience& audience) const {
   std::set<std::string> tried;
   std::vector<std::string> ignored;
   std::optional<std::string> with_skips;
-  for (const Target& target : targets) {
-    if (!tried.insert(target.AsFlags()).second) continue;
-    const Draft draft = drafter_.For(target, audience);
+  for (Target& target : targets) {
+    if (!tried.insert(CommandOf(target.spec)).second) continue;
+    const Draft draft = chooser_.Choose(target);
     const std::optional<Draft> cured = Cure(draft, audience, 1, ignored);
     if (!cured) continue;
-    if (cured->QuantizedBytes() >= Least(draft, kMostForAPromise)) return Command(target, audience);
-    if (!with_skips) with_skips = Command(target, audience) + SkipFlags(draft, *cured);
+    if (cured->QuantizedBytes() >= Least(draft, kMostForAPromise)) return CommandOf(target.spec);
+    AddSkips(draft, *cured, target.spec);
+    if (!with_skips) with_skips = CommandOf(target.spec);
   }
   return with_skips;
 }
 
 std::string Advisor::Instead(const std::vector<Loader>& loaders) const {
-  Audience tested{{}, request_.audience.ranks};
+  Audience tested{{}, target_.audience.ranks};
   std::ranges::copy_if(loaders, std::back_inserter(tested.loaders), [&](Loader loader) {
-    return drafter_.views()[static_cast<size_t>(loader)].untested.empty();
+    return chooser_.views()[static_cast<size_t>(loader)].untested.empty();
   });
   for (Audience audience = tested; audience.ranks > 0 && !tested.loaders.empty();) {
     if (const std::optional<std::string> command = Nearest(audience)) {
@@ -166,8 +157,9 @@ std::string Advisor::Instead(const std::vector<Loader>& loaders) const {
     audience.ranks =
         audience.ranks % 2 == 0 ? audience.ranks / 2 : std::min<int64_t>(audience.ranks - 1, 1);
   }
-  if (request_.audience.loaders.empty()) return "no other format is known to load in it";
-  return "no format is known to load; to write it with no promise: " + Command(request_.target, {});
+  if (target_.audience.loaders.empty()) return "no other format is known to load in it";
+  return "no format is known to load; to write it with no promise: " +
+         CommandOf(target_.For({}).spec);
 }
 
 }  // namespace quantd

@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <set>
 
+#include "base/status_macros.h"
 #include "client/checkpoint/choose/layers.h"
 #include "client/checkpoint/loaders/description.h"
-#include "client/checkpoint/choose/wishes.h"
+#include "client/checkpoint/model/types.h"
 
 namespace quantd {
 namespace {
@@ -42,11 +43,11 @@ Scheme UsualScheme(const Draft& draft) {
 
 }  // namespace
 
-Reason ReasonFor(Kind kind) {
+std::optional<Reason> ObstacleOf(Kind kind) {
   switch (kind) {
     case Kind::kLinear:
     case Kind::kStack:
-      return Reason::kNone;
+      return std::nullopt;
     case Kind::kGate:
       return Reason::kGate;
     case Kind::kRouter:
@@ -77,60 +78,60 @@ int64_t Draft::QuantizedBytes() const {
   return bytes;
 }
 
-Drafter::Drafter(const Model& model, const Architecture& architecture, std::vector<Layer> layers,
-                 std::vector<Given> given)
+bool Draft::CastsAny() const {
+  return std::ranges::any_of(
+      outcomes, [](const Outcome& outcome) { return std::holds_alternative<ToCast>(outcome); });
+}
+
+Chooser::Chooser(const Model& model, const Architecture& architecture, std::vector<Layer> layers,
+                 std::vector<LayerFacts> facts)
     : model_(model),
       architecture_(architecture),
       layers_(std::move(layers)),
-      given_(std::move(given)),
-      views_(ViewsOf(architecture, layers_)),
-      sets_(FusedSets(layers_, views_)) {
-  // A gate that is fused with linear layers must not keep them all.
-  std::set<std::string_view> with_linear;
-  for (size_t i = 0; i < layers_.size(); ++i) {
-    if (layers_[i].info.kind == Kind::kLinear && !sets_[i].empty()) with_linear.insert(sets_[i]);
+      facts_(std::move(facts)),
+      views_(ViewsOf(architecture, layers_)) {
+  std::map<std::string, size_t> named;
+  for (size_t layer = 0; std::string& name : FusedSets(layers_, views_)) {
+    const size_t index =
+        name.empty() ? sets_.size() : named.try_emplace(name, sets_.size()).first->second;
+    if (index == sets_.size()) sets_.push_back({std::move(name), {}, facts_[layer].stored});
+    if (sets_[index].stored != facts_[layer].stored) sets_[index].stored.reset();
+    sets_[index].layers.push_back(layer++);
+    set_of_.push_back(index);
   }
-  for (size_t i = 0; i < layers_.size(); ++i) {
-    if (given_[i].reason == Reason::kGate && with_linear.contains(sets_[i]))
-      given_[i].reason = Reason::kNone;
-  }
-  // A set can stay as it is stored only as a whole.
-  std::map<std::string_view, std::optional<Scheme>> stored;
-  for (size_t i = 0; i < layers_.size(); ++i) {
-    std::optional<Scheme>& common = stored.try_emplace(sets_[i], given_[i].stored).first->second;
-    if (common != given_[i].stored) common.reset();
-  }
-  for (size_t i = 0; i < layers_.size(); ++i) {
-    if (!sets_[i].empty()) given_[i].stored = stored[sets_[i]];
+  // A gate that is fused with linear layers must not hold them all back.
+  const auto linear = [&](size_t layer) { return layers_[layer].info.kind == Kind::kLinear; };
+  for (size_t layer = 0; layer < layers_.size(); ++layer) {
+    if (facts_[layer].obstacle == Reason::kGate && std::ranges::any_of(SetOf(layer).layers, linear))
+      facts_[layer].obstacle.reset();
   }
 }
 
-Wish Drafter::WishFor(size_t layer, const Target& target) const {
-  return target.settings.empty() ? target.usual : given_[layer].wish.value_or(target.usual);
-}
-
-absl::Status Drafter::CheckSettings(const Target& target) const {
-  std::map<std::string_view, size_t> firsts;
-  for (size_t i = 0; i < layers_.size(); ++i) {
-    if (sets_[i].empty() || given_[i].reason != Reason::kNone) continue;
-    const size_t first = firsts.try_emplace(sets_[i], i).first->second;
-    if (WishFor(first, target) != WishFor(i, target))
-      return SplitsFusedSet(layers_[first].module, WishFor(first, target), layers_[i].module,
-                            WishFor(i, target));
+absl::Status Chooser::CheckSettings(const Target& target) const {
+  for (const FusedSet& set : sets_) {
+    std::optional<size_t> first;
+    for (const size_t layer : set.layers) {
+      if (facts_[layer].obstacle) continue;
+      if (!first) first = layer;
+      QD_RETURN_IF_ERROR(
+          CheckOneScheme(layers_[*first].module, target.SettingAt(facts_[*first].setting),
+                         layers_[layer].module, target.SettingAt(facts_[layer].setting)));
+    }
   }
   return absl::OkStatus();
 }
 
-std::optional<Scheme> Drafter::SchemeFor(size_t layer, const Target& target) const {
-  const Wish wish = WishFor(layer, target);
-  if (!wish.any_fp8) return wish.scheme;
+std::optional<Scheme> Chooser::SchemeFor(size_t layer, const Target& target) const {
+  const Setting& setting = target.SettingAt(facts_[layer].setting);
+  if (!setting.any_fp8) return setting.scheme;
   // Of that dialect's FP8, both engines take only this.
   if (target.dialect == &kModelOpt) return Scheme{FormatOf<Fp8Tensor>()};
-  const std::optional<Scheme>& stored = given_[layer].stored;
+  const std::optional<Scheme>& stored = SetOf(layer).stored;
   return Scheme{stored && stored->format->element_bits == 8 ? stored->format : FormatOf<Fp8Row>()};
 }
 
-Reason Drafter::ReasonAgainst(size_t layer, const Dialect& dialect, Format format) const {
+std::optional<Reason> Chooser::ObstacleTo(size_t layer, const Dialect& dialect,
+                                          Format format) const {
   const Layer& own = layers_[layer];
   const bool interleaved =
       !own.stacks.empty() && architecture_.stacking() == Stacking::kInterleaved;
@@ -140,24 +141,45 @@ Reason Drafter::ReasonAgainst(size_t layer, const Dialect& dialect, Format forma
     if (format->region_columns == 128) return Reason::kColumns128;
     return format->region_columns == 16 ? Reason::kColumns16 : Reason::kColumns32;
   }
-  return own.info.float8_at_least && !format->fp8() ? Reason::kForLoader : Reason::kNone;
+  if (own.info.float8_at_least && !format->fp8()) return Reason::kForLoader;
+  return std::nullopt;
 }
 
-Draft Drafter::For(const Target& target, const Audience& audience,
-                   std::span<const Reason> leave) const {
-  Draft draft{.target = target, .layers = layers_, .dtype = DefaultType(model_)};
-  for (size_t i = 0; i < layers_.size(); ++i) {
-    const std::optional<Scheme> scheme = SchemeFor(i, target);
-    Reason& reason = draft.reasons.emplace_back(given_[i].reason);
-    if (reason == Reason::kNone)
-      reason = scheme ? ReasonAgainst(i, *target.dialect, scheme->format) : Reason::kSetToKeep;
-    draft.layers[i].scheme = reason == Reason::kNone ? scheme : std::nullopt;
-    draft.layers[i].global_scale.reset();
+bool Chooser::CanPass(const FusedSet& set, const Dialect& dialect) const {
+  return set.stored &&
+         !dialect.store(set.stored->format).value_or(Storage{.read_only = true}).read_only &&
+         std::ranges::none_of(set.layers, [&](size_t layer) {
+           return ObstacleTo(layer, dialect, set.stored->format).has_value();
+         });
+}
+
+// One member's obstacle holds for the whole set.
+Outcome Chooser::Decide(const FusedSet& set, const Draft& draft,
+                        std::span<const Reason> passing) const {
+  std::optional<Reason> first;
+  for (const size_t layer : set.layers) {
+    const std::optional<Reason> obstacle = draft.obstacles[layer];
+    if (std::ranges::count(passing, obstacle) > 0 && CanPass(set, *draft.target.dialect))
+      return ToPass{*set.stored, obstacle};
+    if (!first) first = obstacle;
   }
-  Leave(draft, leave);
-  Settle(draft);
+  if (first) return ToLeave{*first};
+  return ToCast{*SchemeFor(set.layers[0], draft.target)};
+}
+
+Draft Chooser::Choose(const Target& target, std::span<const Reason> passing) const {
+  Draft draft{.target = target, .layers = layers_, .dtype = DefaultType(model_)};
+  for (size_t layer = 0; layer < layers_.size(); ++layer) {
+    const std::optional<Scheme> scheme = SchemeFor(layer, target);
+    std::optional<Reason>& obstacle = draft.obstacles.emplace_back(facts_[layer].obstacle);
+    if (!obstacle)
+      obstacle = scheme ? ObstacleTo(layer, *target.dialect, scheme->format) : Reason::kSetToKeep;
+    draft.layers[layer].global_scale.reset();
+  }
+  for (const FusedSet& set : sets_) draft.outcomes.push_back(Decide(set, draft, passing));
+  Describe(draft);
   // transformers restores these formats to BF16, whatever type the rest of the model has.
-  if (target.dialect == &kCompressedTensors && !audience.engines_only() &&
+  if (target.dialect == &kCompressedTensors && !target.audience.engines_only() &&
       std::ranges::any_of(draft.layers, [](const Layer& layer) {
         return layer.scheme && !layer.scheme->format->float_scales();
       }))
@@ -165,44 +187,33 @@ Draft Drafter::For(const Target& target, const Audience& audience,
   return draft;
 }
 
-void Drafter::Leave(Draft& draft, std::span<const Reason> leave) const {
-  const auto left = [&](size_t i) { return std::ranges::count(leave, draft.reasons[i]) > 0; };
-  std::set<std::string_view> left_sets;
-  for (size_t i = 0; i < layers_.size(); ++i) {
-    if (left(i) && !sets_[i].empty()) left_sets.insert(sets_[i]);
-  }
-  const Dialect& dialect = *draft.target.dialect;
-  for (size_t i = 0; i < layers_.size(); ++i) {
-    if (!left(i) && !left_sets.contains(sets_[i])) continue;
-    if (draft.reasons[i] == Reason::kNone) draft.reasons[i] = Reason::kFused;
-    const std::optional<Scheme>& stored = given_[i].stored;
-    const bool held =
-        stored && !dialect.store(stored->format).value_or(Storage{.read_only = true}).read_only &&
-        ReasonAgainst(i, dialect, stored->format) == Reason::kNone;
-    draft.layers[i].scheme = held ? stored : std::nullopt;
-  }
-}
-
-Draft Drafter::Keeping(Draft draft, std::span<const size_t> layers) const {
+Draft Chooser::Without(Draft draft, std::span<const size_t> layers) const {
   for (const size_t layer : layers) {
-    draft.layers[layer].scheme.reset();
-    if (draft.reasons[layer] == Reason::kNone) draft.reasons[layer] = Reason::kForLoader;
+    if (std::holds_alternative<ToCast>(draft.outcomes[set_of_[layer]]))
+      draft.obstacles[layer] = Reason::kForLoader;
   }
-  Settle(draft);
+  for (const size_t layer : layers)
+    draft.outcomes[set_of_[layer]] = Decide(SetOf(layer), draft, {});
+  Describe(draft);
   return draft;
 }
 
-// Keeps what is fused with a kept layer, and writes the config.
-void Drafter::Settle(Draft& draft) const {
-  std::set<std::string_view> kept_sets;
+Outcome Chooser::OutcomeOf(const Draft& draft, size_t layer) const {
+  const Outcome& outcome = draft.outcomes[set_of_[layer]];
+  const Reason reason = draft.obstacles[layer].value_or(Reason::kFused);
+  if (std::holds_alternative<ToLeave>(outcome)) return ToLeave{reason};
+  const Scheme& scheme = *draft.layers[layer].scheme;
+  if (std::holds_alternative<ToPass>(outcome)) return ToPass{scheme, reason};
+  return ToCast{scheme};
+}
+
+// Gives the layers their sets' schemes, with the activations that the config can declare, and
+// writes that config.
+void Chooser::Describe(Draft& draft) const {
   for (size_t i = 0; i < layers_.size(); ++i) {
-    if (!draft.layers[i].scheme && !sets_[i].empty()) kept_sets.insert(sets_[i]);
-  }
-  for (size_t i = 0; i < layers_.size(); ++i) {
-    if (kept_sets.contains(sets_[i])) draft.layers[i].scheme.reset();
-    if (draft.layers[i].scheme) continue;
-    draft.layers[i].odd_parts.clear();
-    if (draft.reasons[i] == Reason::kNone) draft.reasons[i] = Reason::kFused;
+    Layer& layer = draft.layers[i];
+    layer.scheme = SchemeOf(draft.outcomes[set_of_[i]]);
+    if (!layer.scheme) layer.odd_parts.clear();
   }
   std::map<uint8_t, Inputs> inputs;
   for (Layer& layer : draft.layers) {
@@ -211,13 +222,13 @@ void Drafter::Settle(Draft& draft) const {
     if (!inputs.contains(format.index)) inputs[format.index] = InputsFor(draft, format);
     layer.scheme->inputs = inputs[format.index];
   }
-  Selection selection = SelectionOf(architecture_, draft.layers, views_, UsualScheme(draft));
-  selection.kv_cache = draft.target.kv_cache();
+  Description description = DescriptionOf(architecture_, draft.layers, views_, UsualScheme(draft));
+  description.kv_cache = draft.target.kv_cache();
   const Dialect& dialect = *draft.target.dialect;
-  draft.declared = dialect.read(dialect.describe(selection, draft.files)).value();
+  draft.declared = dialect.read(dialect.describe(description, draft.files)).value();
 }
 
-std::vector<Fault> Drafter::Judge(const Draft& draft, Loader loader, int64_t ranks) const {
+std::vector<Fault> Chooser::Judge(const Draft& draft, Loader loader, int64_t ranks) const {
   return quantd::Judge({model_, architecture_, draft.layers, &draft.declared, draft.dtype, ranks},
                        views_[static_cast<size_t>(loader)]);
 }

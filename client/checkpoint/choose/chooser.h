@@ -1,5 +1,5 @@
-// Choices of a scheme for each layer. They are cheap to make and to judge, so a job tries several
-// before it plans any step.
+// Chooses an outcome for each fused set. A draft of those is cheap to make and to judge, so a job
+// tries several before it plans any step.
 #pragma once
 
 #include <map>
@@ -8,70 +8,87 @@
 #include <string>
 #include <vector>
 
-#include "client/checkpoint/loaders/verdict.h"
-#include "client/checkpoint/steps/step.h"
+#include "client/checkpoint/choose/outcome.h"
 #include "client/checkpoint/choose/target.h"
+#include "client/checkpoint/loaders/verdict.h"
 
 namespace quantd {
 
-// What holds for a layer whatever the target.
-struct Given {
-  Reason reason = Reason::kNone;
+// What holds for a layer in every draft.
+struct LayerFacts {
+  // Why it cannot be cast to any scheme.
+  std::optional<Reason> obstacle;
   // The scheme that the source has it in, if all of it could stay so.
   std::optional<Scheme> stored;
-  // What the request's settings ask for it. Absent if none matches.
-  std::optional<Wish> wish;
+  // For Target::SettingAt.
+  std::optional<size_t> setting;
 };
 
-// Why a module of this kind is kept.
-Reason ReasonFor(Kind kind);
+// Why no module of this kind is cast.
+std::optional<Reason> ObstacleOf(Kind kind);
+
+struct FusedSet {
+  // Empty for a layer alone.
+  std::string name;
+  std::vector<size_t> layers;
+  // The scheme that the source has them all in.
+  std::optional<Scheme> stored;
+};
 
 struct Draft {
   Target target;
+  // For each layer, why it cannot itself be cast. For each set, what follows from that.
+  std::vector<std::optional<Reason>> obstacles;
+  std::vector<Outcome> outcomes;
+
+  // The rest is how loaders will see those outcomes.
   std::vector<Layer> layers;
-  // For each layer, why it is not cast. One that has a scheme all the same stays as it was stored.
-  std::vector<Reason> reasons;
   Declared declared;
   // Files that the dialect adds.
   std::map<std::string, Config> files;
   // What the config must give.
   DType dtype = DType::kBf16;
 
+  bool CastsAny() const;
   // Of the layers that have a scheme, unquantized.
   int64_t QuantizedBytes() const;
 };
 
-class Drafter {
+class Chooser {
  public:
   // The layers' schemes are ignored.
-  Drafter(const Model& model, const Architecture& architecture, std::vector<Layer> layers,
-          std::vector<Given> given);
+  Chooser(const Model& model, const Architecture& architecture, std::vector<Layer> layers,
+          std::vector<LayerFacts> facts);
 
   const std::vector<View>& views() const { return views_; }
-  const std::string& fused_set(size_t layer) const { return sets_[layer]; }
+  const FusedSet& SetOf(size_t layer) const { return sets_[set_of_[layer]]; }
 
   // Refuses settings that would split a fused set.
   absl::Status CheckSettings(const Target& target) const;
-  // Layers that are kept for the reasons in `leave` stay in the format that they are stored in.
-  Draft For(const Target& target, const Audience& audience,
-            std::span<const Reason> leave = {}) const;
-  // The same, but for these layers and their fused partners.
-  Draft Keeping(Draft draft, std::span<const size_t> layers) const;
+  // A set with an obstacle that is among `passing` stays in the source's scheme, if it can.
+  Draft Choose(const Target& target, std::span<const Reason> passing = {}) const;
+  // The same, but with these layers' sets left unquantized for a loader's sake.
+  Draft Without(Draft draft, std::span<const size_t> layers) const;
+
+  // That of its set, with the reason that is its own.
+  Outcome OutcomeOf(const Draft& draft, size_t layer) const;
   std::vector<Fault> Judge(const Draft& draft, Loader loader, int64_t ranks) const;
 
  private:
-  Wish WishFor(size_t layer, const Target& target) const;
   std::optional<Scheme> SchemeFor(size_t layer, const Target& target) const;
-  Reason ReasonAgainst(size_t layer, const Dialect& dialect, Format format) const;
-  void Leave(Draft& draft, std::span<const Reason> leave) const;
-  void Settle(Draft& draft) const;
+  std::optional<Reason> ObstacleTo(size_t layer, const Dialect& dialect, Format format) const;
+  bool CanPass(const FusedSet& set, const Dialect& dialect) const;
+  Outcome Decide(const FusedSet& set, const Draft& draft, std::span<const Reason> passing) const;
+  void Describe(Draft& draft) const;
 
   const Model& model_;
   const Architecture& architecture_;
   const std::vector<Layer> layers_;
-  std::vector<Given> given_;
+  std::vector<LayerFacts> facts_;
   const std::vector<View> views_;
-  const std::vector<std::string> sets_;
+  std::vector<FusedSet> sets_;
+  // For each layer, the index of its set.
+  std::vector<size_t> set_of_;
 };
 
 }  // namespace quantd

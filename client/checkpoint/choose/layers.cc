@@ -127,31 +127,4 @@ std::vector<std::string> FusedSets(std::span<const Layer> layers, std::span<cons
   return names;
 }
 
-std::vector<View> ViewsOf(const Architecture& architecture, std::span<const Layer> layers) {
-  std::vector<View> views;
-  views.reserve(kLoaders.size());
-  for (const Loader loader : kLoaders) views.emplace_back(loader, architecture, layers);
-  return views;
-}
-
-const Config& TypeName(const Model& model) {
-  return model.Setting(model.Setting("dtype").is_null() ? "torch_dtype" : "dtype");
-}
-
-std::optional<DType> TypeNamed(const Config& name) {
-  if (name == "bfloat16") return DType::kBf16;
-  if (name == "float16") return DType::kF16;
-  return name == "float32" ? std::optional(DType::kF32) : std::nullopt;
-}
-
-DType DefaultType(const Model& model) {
-  if (const std::optional<DType> named = TypeNamed(TypeName(model))) return *named;
-  for (const auto& [name, tensor] : model.tensors) {
-    if (const std::optional<DType> dtype = WideType(tensor->dtype);
-        dtype && name.ends_with("weight"))
-      return *dtype;
-  }
-  return DType::kBf16;
-}
-
 }  // namespace quantd

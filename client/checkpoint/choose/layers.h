@@ -34,14 +34,4 @@ class LayerList {
 // empty one. The sets are those that engines commonly have, and those of `views`.
 std::vector<std::string> FusedSets(std::span<const Layer> layers, std::span<const View> views);
 
-// In the order of kLoaders.
-std::vector<View> ViewsOf(const Architecture& architecture, std::span<const Layer> layers);
-
-// The type that a loader takes from the model unless it is told another.
-DType DefaultType(const Model& model);
-// As a config spells it. Absent if that is none of the three.
-std::optional<DType> TypeNamed(const Config& name);
-// The config's own, which may be null.
-const Config& TypeName(const Model& model);
-
 }  // namespace quantd

@@ -3,7 +3,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "base/status_macros.h"
-#include "client/checkpoint/choose/target.h"
+#include "client/checkpoint/job/spec.h"
 
 namespace quantd {
 namespace {
@@ -23,9 +23,9 @@ std::string Hint(std::string_view text, std::string_view flag) {
 
 }  // namespace
 
-absl::StatusOr<SkipList> SkipList::Parse(std::span<const std::string> patterns,
+absl::StatusOr<Patterns> Patterns::Parse(std::span<const std::string> patterns,
                                          std::string_view flag) {
-  SkipList list;
+  Patterns list;
   list.flag_ = flag;
   for (const std::string& text : patterns) {
     const std::string regex =
@@ -41,7 +41,7 @@ absl::StatusOr<SkipList> SkipList::Parse(std::span<const std::string> patterns,
   return list;
 }
 
-bool SkipList::Covers(std::string_view module) {
+bool Patterns::Covers(std::string_view module) {
   bool covered = false;
   for (Pattern& pattern : patterns_) {
     if (std::string_view rest = module; RE2::Consume(&rest, *pattern.regex))
@@ -50,7 +50,7 @@ bool SkipList::Covers(std::string_view module) {
   return covered;
 }
 
-void SkipList::WarnOfUnused(std::vector<std::string>& warnings) const {
+void Patterns::WarnOfUnused(std::vector<std::string>& warnings) const {
   for (const Pattern& pattern : patterns_) {
     if (!pattern.used)
       warnings.push_back(

@@ -12,9 +12,9 @@
 
 namespace quantd {
 
-class SkipList {
+class Patterns {
  public:
-  static absl::StatusOr<SkipList> Parse(std::span<const std::string> patterns,
+  static absl::StatusOr<Patterns> Parse(std::span<const std::string> patterns,
                                         std::string_view flag = "--skip");
 
   bool Covers(std::string_view module);

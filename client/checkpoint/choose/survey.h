@@ -1,69 +1,70 @@
 // Which of a model's tensors could be quantized, and the layers that they make.
 #pragma once
 
+#include <map>
 #include <optional>
+#include <set>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "client/checkpoint/choose/chooser.h"
-#include "client/checkpoint/choose/layers.h"
-#include "client/checkpoint/choose/patterns.h"
-#include "client/checkpoint/choose/wishes.h"
+#include "client/checkpoint/choose/selectors.h"
 
 namespace quantd {
 
-struct Choice {
-  const Step* wide = nullptr;
-  // Null if it is of no layer.
-  const Layer* layer = nullptr;
-  Reason reason = Reason::kNone;
-  // To its layer's scheme. With a reason too, the source has it so already.
-  bool quantized = false;
-  // Those that share a tensor-wide scale have the same. Empty for none.
-  std::string fused_set;
-};
-
-class Chooser {
+class Survey {
  public:
-  // `wide` are the steps that write the model unquantized.
-  static absl::StatusOr<Chooser> Survey(const Model& model, const Architecture& architecture,
-                                        const Request& request, std::vector<Step> wide,
-                                        std::vector<std::string>& warnings);
-
-  Drafter MakeDrafter() const { return {model_, architecture_, layers_, given_}; }
-  // Each of the output's weights, as it would be unquantized, with what `draft` makes of it.
-  std::vector<Choice> Choices(const Drafter& drafter, const Draft& draft) const;
-
- private:
+  // One of the source's tensors.
   struct Weight {
+    // Writes it unquantized.
     Step wide;
     ModuleInfo info;
-    // The matrices of a stack that can be split.
+    // Why it cannot itself be cast.
+    std::optional<Reason> obstacle;
+    // The matrices of a stack that can be split, and whether it is split even if left unquantized.
     std::vector<Step> parts;
-    std::optional<size_t> layer;
-    std::optional<Wish> wish;
+    bool always_split = false;
+    // Indexes of its layer, and of the target's setting that matches it.
+    std::optional<size_t> layer, setting;
+
+    std::span<const Step> Matrices() const {
+      return parts.empty() ? std::span(&wide, 1) : std::span(parts);
+    }
   };
 
-  Chooser(const Model& model, const Architecture& architecture, const Request& request)
-      : model_(model), architecture_(architecture), request_(request) {}
+  // `wide` are the steps that write the model unquantized. The other arguments must outlive it.
+  static absl::StatusOr<Survey> Of(const Model& model, const Architecture& architecture,
+                                   const Target& target, const std::set<std::string>& too_lossy,
+                                   std::vector<Step> wide, std::vector<std::string>& warnings);
 
-  Reason UsersReason(const Step& step, SkipList& skip) const;
-  Reason OwnReason(const Weight& weight, SkipList& skip) const;
-  absl::Status Split(Weight& weight, SkipList& skip) const;
-  void KeepFusedExperts();
-  absl::Status FindLayers(Wishes& wishes);
-  absl::Status AddWish(const Weight& weight, Wishes& wishes, std::map<size_t, std::string>& firsts);
-  bool SplitsKept(const Weight& weight) const;
-  void AddKept(const Weight& weight, const Layer& layer, Reason reason,
-               std::vector<Choice>& choices) const;
+  const std::vector<Weight>& weights() const { return weights_; }
+  const std::vector<Layer>& layers() const { return layers_; }
+  // For each of those layers.
+  const std::vector<LayerFacts>& facts() const { return facts_; }
+
+ private:
+  Survey(const Model& model, const Architecture& architecture, const Target& target,
+         const std::set<std::string>& too_lossy)
+      : model_(model), architecture_(architecture), target_(target), too_lossy_(too_lossy) {}
+
+  std::optional<Reason> UsersObstacle(const Step& step);
+  std::optional<Reason> OwnObstacle(const Weight& weight);
+  absl::Status Split(Weight& weight);
+  void ShareExpertsObstacles();
+  absl::Status FindLayers();
+  absl::Status AddSetting(const Weight& weight, std::map<size_t, std::string>& firsts);
 
   const Model& model_;
   const Architecture& architecture_;
-  const Request& request_;
+  const Target& target_;
+  const std::set<std::string>& too_lossy_;
+  Patterns skip_;
+  Selectors selectors_;
   std::vector<Weight> weights_;
   std::vector<Layer> layers_;
-  std::vector<Given> given_;
+  std::vector<LayerFacts> facts_;
 };
 
 }  // namespace quantd

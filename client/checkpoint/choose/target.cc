@@ -1,18 +1,17 @@
 #include "client/checkpoint/choose/target.h"
 
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
 #include "base/status_macros.h"
 #include "kernels/names.h"
-#include "re2/re2.h"
 
 namespace quantd {
 namespace {
 
 constexpr std::string_view kKeep = "keep";
 
-absl::StatusOr<Wish> ParseWish(std::string_view text, const Dialect& dialect) {
-  if (text == kKeep) return Wish{};
+absl::StatusOr<Setting> ParseSetting(std::string_view selector, std::string_view text,
+                                     const Dialect& dialect) {
+  if (text == kKeep) return Setting{std::string(selector)};
   std::string name(text.substr(0, text.find(':')));
   const std::string_view rule = text.substr(name.size());
   const bool w4a4 = name == Scheme::kW4a4Name;
@@ -34,67 +33,94 @@ absl::StatusOr<Wish> ParseWish(std::string_view text, const Dialect& dialect) {
                    &dialect == &kModelOpt ? "nvfp4, and FP8 beside it" : "fp8-block", "; for ",
                    name, " use compressed-tensors");
   }
-  return Wish{Scheme{format, w4a4 ? Inputs::kStatic : storage.usual_inputs}};
+  return Setting{std::string(selector),
+                 Scheme{format, w4a4 ? Inputs::kStatic : storage.usual_inputs}};
 }
 
 absl::Status AddRecipe(Target& target) {
-  const std::string& name = target.flags.recipe;
+  const std::string& name = target.spec.recipe();
   if (name != "nvfp4-mixed" && name != "nvfp4-experts")
     return Invalid("unknown recipe \"", name, "\"; the recipes are nvfp4-mixed and nvfp4-experts");
-  QD_ASSIGN_OR_RETURN(const Wish w4a4, ParseWish(Scheme::kW4a4Name, *target.dialect));
   target.usual.any_fp8 = name == "nvfp4-mixed";
-  if (target.usual.any_fp8) target.settings.push_back({std::string(NameOf(Role::kMlp)), w4a4});
-  target.settings.push_back({std::string(NameOf(Role::kExperts)), w4a4});
+  for (const Role role : {Role::kMlp, Role::kExperts}) {
+    if (role == Role::kMlp && !target.usual.any_fp8) continue;
+    QD_ASSIGN_OR_RETURN(target.settings.emplace_back(),
+                        ParseSetting(NameOf(role), Scheme::kW4a4Name, *target.dialect));
+  }
   target.of_recipe = target.settings.size();
   return absl::OkStatus();
 }
 
 }  // namespace
 
-std::string Wish::Text() const {
+std::string Setting::SchemeText() const {
   if (!scheme) return any_fp8 ? "fp8" : std::string(kKeep);
   const Rule rule = scheme->format.rule;
   return absl::StrCat(scheme->name(), rule == Rule::kNone ? "" : ":", NameOf(rule));
 }
 
-absl::StatusOr<Target> Target::Parse(const TargetFlags& flags) {
-  Target target{flags};
-  if (flags.format.empty() == flags.recipe.empty())
+absl::StatusOr<Target> Target::Parse(const v1::QuantizeSpec& spec) {
+  Target target{spec, &kCompressedTensors};
+  if (spec.has_format() == spec.has_recipe())
     return Invalid("give either --format or --recipe; see --help");
-  QD_ASSIGN_OR_RETURN(target.dialect, FindDialect(flags.dialect));
-  if (flags.recipe.empty()) {
-    QD_ASSIGN_OR_RETURN(target.usual, ParseWish(flags.format, *target.dialect));
+  if (spec.has_dialect()) {
+    QD_ASSIGN_OR_RETURN(target.dialect, FindDialect(spec.dialect()));
+  }
+  if (spec.has_format()) {
+    QD_ASSIGN_OR_RETURN(target.usual, ParseSetting("", spec.format(), *target.dialect));
   } else {
     QD_RETURN_IF_ERROR(AddRecipe(target));
   }
-  for (const std::string& text : flags.settings) {
+  for (const std::string_view text : spec.settings()) {
     const size_t equals = text.rfind('=');
     if (equals == std::string::npos || equals == 0)
       return Invalid("--set takes SELECTOR=SCHEME, as attention=fp8-row, not \"", text, "\"");
-    QD_ASSIGN_OR_RETURN(const Wish wish, About("--set " + text, ParseWish(text.substr(equals + 1),
-                                                                          *target.dialect)));
-    target.settings.push_back({text.substr(0, equals), wish});
+    QD_ASSIGN_OR_RETURN(
+        target.settings.emplace_back(),
+        About(absl::StrCat("--set ", text),
+              ParseSetting(text.substr(0, equals), text.substr(equals + 1), *target.dialect)));
   }
+  QD_ASSIGN_OR_RETURN(target.audience, Audience::Of(spec));
   if (target.dialect == &kModelOpt && !target.Leading().is<NvFp4>())
     return Invalid("quantd writes the modelopt dialect only for nvfp4, and FP8 beside it; for ",
                    target.Leading()->name, " use compressed-tensors");
-  if (target.kv_cache() && flags.kv_cache != "fp8")
-    return Invalid("--kv-cache takes fp8, not \"", flags.kv_cache, "\"");
+  if (target.kv_cache() && spec.kv_cache() != "fp8")
+    return Invalid("--kv-cache takes fp8, not \"", spec.kv_cache(), "\"");
   if (target.kv_cache() && target.dialect->kv_scales[0].empty())
     return Invalid("--kv-cache needs the compressed-tensors or the modelopt dialect");
   return target;
 }
 
-absl::StatusOr<Target> Target::Parse(std::string_view format, std::string_view dialect) {
-  return Parse({.format = std::string(format), .dialect = std::string(dialect)});
+absl::StatusOr<Target> Target::Parse(v1::QuantizeSpec spec, const Dialect& dialect) {
+  spec.set_dialect(dialect.name);
+  if (&dialect == &kCompressedTensors) spec.clear_dialect();
+  return Parse(spec);
 }
 
-std::vector<Target> Target::All() {
+Target Target::For(const Audience& other) const {
+  Target target = *this;
+  target.audience = other;
+  target.spec.clear_loaders();
+  target.spec.clear_tp();
+  if (!other.loaders.empty()) {
+    target.spec.add_loaders(absl::StrJoin(
+        other.loaders, ",", [](std::string* out, Loader one) { out->append(NameOf(one)); }));
+  }
+  if (other.ranks > 1) target.spec.set_tp(other.ranks);
+  return target;
+}
+
+std::vector<Target> Target::InEachFormat() const {
+  v1::QuantizeSpec plain = spec;
+  plain.clear_recipe();
+  plain.clear_settings();
+  plain.clear_kv_cache();
   std::vector<Target> targets;
   for (const char* format : {"fp8-row", "nvfp4", "fp8-block", "mxfp4", "fp8-tensor", "mxfp8",
                              "nvfp4-w4a4", "int4-32", "int4"}) {
-    for (const Dialect* dialect : {&kCompressedTensors, &kDeepSeekFp8, &kModelOpt, &kGptOss}) {
-      if (absl::StatusOr<Target> target = Parse(format, dialect->name); target.ok())
+    plain.set_format(format);
+    for (const Dialect* other : {&kCompressedTensors, &kDeepSeekFp8, &kModelOpt, &kGptOss}) {
+      if (absl::StatusOr<Target> target = Parse(plain, *other); target.ok())
         targets.push_back(*std::move(target));
     }
   }
@@ -104,30 +130,19 @@ std::vector<Target> Target::All() {
 Format Target::Leading() const {
   std::optional<Scheme> leading = usual.scheme;
   for (const Setting& setting : settings) {
-    const std::optional<Scheme>& scheme = setting.wish.scheme;
+    const std::optional<Scheme>& scheme = setting.scheme;
     if (scheme && (!leading || scheme->format.is<NvFp4>())) leading = scheme;
   }
   return leading ? leading->format : FormatOf<NvFp4>();
 }
 
-std::string Target::AsFlags() const {
-  std::string text = flags.recipe.empty() ? "--format " + flags.format : "--recipe " + flags.recipe;
-  if (dialect != &kCompressedTensors) absl::StrAppend(&text, " --dialect ", dialect->name);
-  for (const std::string& setting : flags.settings)
-    absl::StrAppend(&text, " --set ", Quoted(setting));
-  return kv_cache() ? absl::StrCat(text, " --kv-cache ", flags.kv_cache) : text;
-}
-
-std::string Audience::AsFlags() const {
-  return absl::StrCat(
-      loaders.empty() ? "" : " --for ",
-      absl::StrJoin(loaders, ",", [](std::string* out, Loader one) { out->append(NameOf(one)); }),
-      ranks == 1 ? "" : absl::StrCat(" --tp ", ranks));
-}
-
-std::string Quoted(std::string_view argument) {
-  if (RE2::FullMatch(argument, R"([\w@%+=:,./-]+)")) return std::string(argument);
-  return absl::StrCat("'", absl::StrReplaceAll(argument, {{"'", R"('\'')"}}), "'");
+absl::Status CheckOneScheme(std::string_view one, const Setting& its, std::string_view other,
+                            const Setting& others) {
+  if (its.scheme == others.scheme && its.any_fp8 == others.any_fp8 &&
+      (!its.scheme || its.scheme->format == others.scheme->format))
+    return absl::OkStatus();
+  return Invalid("the settings give ", one, " ", its.SchemeText(), " and ", other, " ",
+                 others.SchemeText(), ", but engines run them as one; give them one scheme");
 }
 
 }  // namespace quantd

@@ -1,66 +1,29 @@
-// What the user asks of a quantize.
+// What a quantize's spec asks a checkpoint to hold, parsed.
 #pragma once
 
-#include <set>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/status_macros.h"
 #include "client/checkpoint/loaders/view.h"
+#include "quantd/v1/job.pb.h"
 
 namespace quantd {
 
-class Statistics;
-
-// What is asked for a layer.
-struct Wish {
-  // Absent to leave it as the source has it.
+// The scheme that is asked for some layers.
+struct Setting {
+  // A role, or a pattern as for --skip. Empty for the layers that no other setting matches.
+  std::string selector;
+  // Absent for `keep`, which leaves them as the source has them.
   std::optional<Scheme> scheme;
   // Some FP8: the source's if it has one, and otherwise that which suits the dialect.
   bool any_fp8 = false;
 
-  bool operator==(const Wish& other) const {
-    return scheme == other.scheme && any_fp8 == other.any_fp8 &&
-           (!scheme || scheme->format == other.scheme->format);
-  }
   // As a flag gives it.
-  std::string Text() const;
-};
-
-struct Setting {
-  // A role, or a pattern as for --skip.
-  std::string selector;
-  Wish wish;
-};
-
-// The flags that say what a checkpoint is to hold.
-struct TargetFlags {
-  std::string format, dialect = "compressed-tensors", recipe;
-  // Each is SELECTOR=SCHEME.
-  std::vector<std::string> settings;
-  std::string kv_cache;
-};
-
-struct Target {
-  TargetFlags flags;
-  const Dialect* dialect = nullptr;
-  Wish usual;
-  // The recipe's, and then the user's. The last that matches a layer wins.
-  std::vector<Setting> settings;
-  size_t of_recipe = 0;
-
-  // A bare name of a format that has a search takes that.
-  static absl::StatusOr<Target> Parse(const TargetFlags& flags);
-  static absl::StatusOr<Target> Parse(std::string_view format, std::string_view dialect);
-  // Every one with one format, the likeliest to be wanted first.
-  static std::vector<Target> All();
-
-  bool kv_cache() const { return !flags.kv_cache.empty(); }
-  // The format that it is most about.
-  Format Leading() const;
-  // As "--format nvfp4 --dialect modelopt".
-  std::string AsFlags() const;
+  std::string SchemeText() const;
 };
 
 // Whom a checkpoint is for.
@@ -70,27 +33,48 @@ struct Audience {
   // Of the engines' tensor parallelism.
   int64_t ranks = 1;
 
+  // From a spec's `loaders` and `tp`.
+  template <class Spec>
+  static absl::StatusOr<Audience> Of(const Spec& spec) {
+    const std::vector<std::string> names(spec.loaders().begin(), spec.loaders().end());
+    QD_ASSIGN_OR_RETURN(std::vector<Loader> loaders, ParseLoaders(names));
+    return Audience{std::move(loaders), spec.has_tp() ? spec.tp() : 1};
+  }
+
   // Whether it names some loader, and not transformers.
   bool engines_only() const { return !loaders.empty() && loaders.back() != Loader::kTransformers; }
-  // As " --for vllm --tp 2".
-  std::string AsFlags() const;
 };
 
-struct Request {
-  Target target;
+struct Target {
+  v1::QuantizeSpec spec;
+  const Dialect* dialect = nullptr;
+  Setting usual;
+  // The recipe's, and then the user's. The last that matches a layer wins.
+  std::vector<Setting> settings;
+  size_t of_recipe = 0;
   Audience audience;
-  // Each is a module, which covers what is under it, or "re:" and a regular expression that matches
-  // from the start of a module's name.
-  std::vector<std::string> skip;
-  // Tensors that have been measured, and must be kept.
-  std::set<std::string> too_lossy;
-  // How a command that is suggested in its place starts.
-  std::string command = "quantctl quantize SRC DST";
-  // May be null.
-  const Statistics* statistics = nullptr;
+
+  // A bare name of a format that has a search takes that.
+  static absl::StatusOr<Target> Parse(const v1::QuantizeSpec& spec);
+  // With `dialect` in place of the spec's.
+  static absl::StatusOr<Target> Parse(v1::QuantizeSpec spec, const Dialect& dialect);
+
+  // The same job for another audience.
+  Target For(const Audience& other) const;
+  // The same job with no settings in each single format and dialect, the likeliest first.
+  std::vector<Target> InEachFormat() const;
+
+  // `index` is into `settings`, or those of the target that this was made from.
+  const Setting& SettingAt(std::optional<size_t> index) const {
+    return index && !settings.empty() ? settings[*index] : usual;
+  }
+  bool kv_cache() const { return spec.has_kv_cache(); }
+  // The format that it is most about.
+  Format Leading() const;
 };
 
-// As a shell takes it.
-std::string Quoted(std::string_view argument);
+// Refuses settings that give two schemes to modules that engines run as one.
+absl::Status CheckOneScheme(std::string_view one, const Setting& its, std::string_view other,
+                            const Setting& others);
 
 }  // namespace quantd

@@ -112,13 +112,14 @@ Config Group(const Scheme& scheme, const Config& targets) {
   };
 }
 
-Config Describe(const Selection& selection, std::map<std::string, Config>& /*files*/) {
+Config Describe(const Description& description, std::map<std::string, Config>& /*files*/) {
   Config targets = Config::array({"Linear"});
-  if (selection.names_usual) std::ranges::copy(selection.usual.stored, std::back_inserter(targets));
-  std::ranges::copy(selection.usual.spelled_out, std::back_inserter(targets));
-  Config groups = {{"group_0", Group(selection.scheme, targets)}};
-  std::string_view container = TermsOf(selection.scheme.format)->container;
-  for (const auto& [scheme, names] : selection.others) {
+  if (description.names_usual)
+    std::ranges::copy(description.usual.stored, std::back_inserter(targets));
+  std::ranges::copy(description.usual.spelled_out, std::back_inserter(targets));
+  Config groups = {{"group_0", Group(description.scheme, targets)}};
+  std::string_view container = TermsOf(description.scheme.format)->container;
+  for (const auto& [scheme, names] : description.others) {
     const std::string name = absl::StrCat("group_", groups.size());
     groups[name] = Group(scheme, Entries(names));
     if (TermsOf(scheme.format)->container != container) container = "mixed-precision";
@@ -127,8 +128,8 @@ Config Describe(const Selection& selection, std::map<std::string, Config>& /*fil
           {"format", container},
           {"quantization_status", "compressed"},
           {"config_groups", groups},
-          {"ignore", Entries(selection.kept)},
-          {"kv_cache_scheme", selection.kv_cache
+          {"ignore", Entries(description.kept)},
+          {"kv_cache_scheme", description.kv_cache
                                   ? Arguments(*TermsOf(FormatOf<Fp8Tensor>()), "tensor", false)
                                   : Config()}};
 }

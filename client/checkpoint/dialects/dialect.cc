@@ -8,9 +8,7 @@
 namespace quantd {
 namespace {
 
-bool HasModelOptFile(const Model& model) {
-  return std::ranges::count(model.side_files, kModelOptConfigName) > 0;
-}
+bool HasModelOptFile(const Model& model) { return model.side_files.contains(kModelOptConfigName); }
 
 }  // namespace
 
@@ -33,9 +31,9 @@ bool DeclaresQuantization(const Model& model) {
 absl::StatusOr<Declared> ReadDeclared(const Model& model) {
   const Config& quantization = model.Setting(kQuantizationKey);
   if (Member(quantization, "quant_method").is_null() && HasModelOptFile(model)) {
-    const std::filesystem::path path = model.path / kModelOptConfigName;
-    QD_ASSIGN_OR_RETURN(const Config file, ReadConfig(path));
-    return About(path.native(), kModelOpt.read(Member(file, "quantization")));
+    QD_ASSIGN_OR_RETURN(const File file, model.directory->Open(kModelOptConfigName));
+    QD_ASSIGN_OR_RETURN(const Config own, ReadConfig(file));
+    return About(file.path().native(), kModelOpt.read(Member(own, "quantization")));
   }
   if (quantization.is_null())
     return Invalid(model.path.native(), " has no quantization_config in a config.json");

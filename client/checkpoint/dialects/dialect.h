@@ -83,7 +83,7 @@ struct Names {
 };
 
 // What a config must say.
-struct Selection {
+struct Description {
   // Of every linear layer that is not named below.
   Scheme scheme;
   std::vector<std::pair<Scheme, Names>> others;
@@ -119,7 +119,7 @@ struct Dialect {
   // Refuses a format that the dialect has no honest scheme for.
   absl::StatusOr<Storage> (*store)(Format format);
   // The value of `quantization_config`. It may add other files, by name.
-  Config (*describe)(const Selection& selection, std::map<std::string, Config>& files);
+  Config (*describe)(const Description& description, std::map<std::string, Config>& files);
   absl::StatusOr<Declared> (*read)(const Config& quantization);
   // What the names of an attention module's KV scales end with. Empty if the dialect has none.
   std::array<std::string_view, 2> kv_scales;

@@ -25,9 +25,9 @@ absl::StatusOr<Storage> Store(Format format) {
                  .read_only = format.is<Fp8Tensor>()};
 }
 
-Config Describe(const Selection& selection, std::map<std::string, Config>& /*files*/) {
-  Config kept = selection.kept.stored;
-  for (const std::string& alias : selection.kept.aliases) kept.push_back(alias);
+Config Describe(const Description& description, std::map<std::string, Config>& /*files*/) {
+  Config kept = description.kept.stored;
+  for (const std::string& alias : description.kept.aliases) kept.push_back(alias);
   // transformers reads the first list, and the engines the second.
   return {{"quant_method", "fp8"},          {"fmt", "e4m3"},
           {"activation_scheme", "dynamic"}, {"weight_block_size", {128, 128}},

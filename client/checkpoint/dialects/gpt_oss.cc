@@ -20,10 +20,10 @@ absl::StatusOr<Storage> Store(Format format) {
                  .stacks = true};
 }
 
-Config Describe(const Selection& selection, std::map<std::string, Config>& /*files*/) {
+Config Describe(const Description& description, std::map<std::string, Config>& /*files*/) {
   std::vector<std::string> kept = {"model.layers.*.self_attn", "model.layers.*.mlp.router",
                                    "model.embed_tokens", "lm_head"};
-  std::ranges::copy_if(selection.kept.stored, std::back_inserter(kept), IsExperts);
+  std::ranges::copy_if(description.kept.stored, std::back_inserter(kept), IsExperts);
   return {{"quant_method", "mxfp4"}, {"modules_to_not_convert", kept}};
 }
 

@@ -82,13 +82,13 @@ Config Group(const Scheme& scheme, const Config& targets) {
   return group;
 }
 
-Config Describe(const Selection& selection, std::map<std::string, Config>& files) {
+Config Describe(const Description& description, std::map<std::string, Config>& files) {
   const Config producer = {{"name", "quantd"}, {"version", kVersion}};
-  const Config excluded = Exclusions(selection.kept);
-  const bool mixed = !selection.others.empty() || !selection.scheme.format.is<NvFp4>();
-  const Config algorithm = mixed ? Config(kMixed) : Layer(selection.scheme)["quant_algo"];
+  const Config excluded = Exclusions(description.kept);
+  const bool mixed = !description.others.empty() || !description.scheme.format.is<NvFp4>();
+  const Config algorithm = mixed ? Config(kMixed) : Layer(description.scheme)["quant_algo"];
   Config own = {{"quant_algo", algorithm},
-                {"kv_cache_quant_algo", selection.kv_cache ? Config("FP8") : Config()},
+                {"kv_cache_quant_algo", description.kv_cache ? Config("FP8") : Config()},
                 {"group_size", NvFp4::kRegionColumns},
                 {"exclude_modules", excluded}};
   Config config = {
@@ -96,12 +96,12 @@ Config Describe(const Selection& selection, std::map<std::string, Config>& files
       {"quant_algo", algorithm},
       {"producer", producer},
       {"ignore", excluded},
-      {"config_groups", {{"group_0", Group(selection.scheme, Config::array({"Linear"}))}}}};
-  if (selection.kv_cache)
+      {"config_groups", {{"group_0", Group(description.scheme, Config::array({"Linear"}))}}}};
+  if (description.kv_cache)
     config["kv_cache_scheme"] = {{"dynamic", false}, {"num_bits", 8}, {"type", "float"}};
   if (mixed) {
-    std::vector<std::pair<Scheme, Names>> groups = selection.others;
-    groups.emplace(groups.begin(), selection.scheme, selection.usual);
+    std::vector<std::pair<Scheme, Names>> groups = description.others;
+    groups.emplace(groups.begin(), description.scheme, description.usual);
     Config layers = Config::object();
     for (int number = 0; const auto& [scheme, names] : groups) {
       config["config_groups"][absl::StrCat("group_", number++)] = Group(scheme, names.stored);

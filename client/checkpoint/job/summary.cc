@@ -1,26 +1,21 @@
 #include "client/checkpoint/job/summary.h"
 
 #include <algorithm>
-#include <cmath>
-#include <iostream>
 #include <map>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "base/printable.h"
-#include "client/cli/progress.h"
+#include "client/checkpoint/job/report.h"
 #include "kernels/names.h"
 
 namespace quantd {
 namespace {
 
-constexpr int kReportVersion = 1;
-
 std::string Size(int64_t bytes) { return FormatBytes(static_cast<double>(bytes)); }
 
-bool Calibrated(const Step& step) { return step.Quantizes() && step.cast()->kernel.calibrated; }
-
 std::string Fate(const Step& step) {
-  const std::string_view reason = TextOf(step.reason);
+  const std::string_view reason = step.reason ? TextOf(*step.reason) : "";
   if (const auto* pass = step.As<Pass>()) {
     return pass->converts() ? "converted from mxfp4 to nvfp4"
                             : absl::StrCat("kept in ", pass->format->name, ": ", reason);
@@ -29,7 +24,7 @@ std::string Fate(const Step& step) {
   if (!step.Quantizes() && !reason.empty()) return absl::StrCat("dequantized and kept: ", reason);
   return absl::StrCat(
       step.Quantizes() ? "quantized to " : "dequantized from ", NameOf(step.cast()->kernel.format),
-      Calibrated(step) && step.cast()->kernel.format->calibrates() ? ", with statistics" : "");
+      step.Calibrated() && step.cast()->kernel.format->calibrates() ? ", with statistics" : "");
 }
 
 std::string_view Way(bool shared) { return shared ? "shared files" : "messages"; }
@@ -49,7 +44,7 @@ std::string TallyFates(const Plan& plan) {
     int64_t tensors = 0, bytes = 0;
     std::string_view example;
   };
-  // Casts sort before what is kept.
+  // Casts sort first.
   std::map<std::pair<bool, std::string>, Tally> tallies;
   for (const Step& step : plan.steps) {
     Tally& tally = tallies[{step.cast() == nullptr, Fate(step)}];
@@ -82,12 +77,12 @@ std::string TallyRoles(const Plan& plan) {
 
 Config TargetAsJson(const Target& target, const Plan& plan) {
   Config json = {{"dialect", target.dialect->name},
-                 {"format", target.usual.Text()},
+                 {"format", target.usual.SchemeText()},
                  {"settings", Config::array()}};
-  if (!target.flags.recipe.empty()) json["recipe"] = target.flags.recipe;
-  if (target.kv_cache()) json["kv_cache"] = target.flags.kv_cache;
-  for (const auto& [selector, wish] : target.settings)
-    json["settings"].push_back({{"selector", selector}, {"scheme", wish.Text()}});
+  if (target.spec.has_recipe()) json["recipe"] = target.spec.recipe();
+  if (target.kv_cache()) json["kv_cache"] = target.spec.kv_cache();
+  for (const Setting& setting : target.settings)
+    json["settings"].push_back({{"selector", setting.selector}, {"scheme", setting.SchemeText()}});
   for (const auto& [key, share] : plan.roles) {
     json["roles"].push_back({{"role", NameOf(key.first)},
                              {"scheme", key.second},
@@ -100,103 +95,87 @@ Config TargetAsJson(const Target& target, const Plan& plan) {
 
 }  // namespace
 
-void Warn(std::string_view text) { std::cerr << "quantctl: warning: " << Printable(text) << '\n'; }
-
-std::string DescribeError(const Plan& plan, const std::vector<CastError>& errors) {
-  CastError total;
-  for (const CastError& error : errors) total += error;
-  if (total.noise == 0) return "";
-  const auto worst = std::ranges::min_element(errors, {}, &CastError::SqnrDb);
-  return absl::StrFormat(
-      "Noise:  SQNR %.1f dB%s; the worst is %s, at %.1f dB\n", total.SqnrDb(),
-      std::ranges::any_of(plan.steps, Calibrated) ? " in the layers' outputs" : "",
-      Printable(plan.steps[worst - errors.begin()].name), worst->SqnrDb());
-}
-
-// JSON has no infinity, so the SQNR is null at both ends.
-Config ErrorAsJson(const CastError& error) {
-  Config json = {{"sqnr_db", error.SqnrDb()}, {"worst_error", error.worst}};
-  if (error.noise == 0) json["lossless"] = true;
-  if (std::isinf(error.noise)) json["overflows"] = true;
-  return json;
-}
-
-std::string DescribeVerdicts(const Plan& plan) {
-  std::string text;
-  for (const std::string& adaptation : plan.adaptations)
-    absl::StrAppend(&text, "Adapted: ", Printable(adaptation), "\n");
-  for (const Verdict& verdict : plan.verdicts)
-    absl::StrAppend(&text, "Loader: ", Printable(verdict.AsText()), "\n");
-  return text;
-}
-
-void Summary::WarnOfOverflows() {
-  for (size_t i = 0; outcome && i < plan.steps.size(); ++i) {
-    if (!outcome->results[i].value_or(StepResult{}).overflows) continue;
-    Warn(plan.warnings.emplace_back(absl::StrCat(
+std::vector<std::string> Summary::WarnOfResults() {
+  std::vector<std::string> warnings;
+  for (const std::string& name : Nonfinite())
+    warnings.push_back(
+        absl::StrCat("tensor ", name, " holds a NaN or an infinity, and has NaN scales there"));
+  for (size_t i = 0; written && i < plan.steps.size(); ++i) {
+    if (!written->results[i].value_or(StepResult{}).overflows) continue;
+    warnings.push_back(plan.warnings.emplace_back(absl::StrCat(
         "tensor ", plan.steps[i].name,
         plan.steps[i].Quantizes()
             ? " has values that round past the largest of its type, and overflow if a loader "
               "restores them to it"
             : " has values that overflow its type, and saturate at the largest")));
   }
+  return warnings;
 }
 
 std::vector<std::string> Summary::Nonfinite() const {
   std::vector<std::string> names;
-  for (size_t i = 0; outcome && i < plan.steps.size(); ++i) {
-    if (outcome->results[i].value_or(StepResult{}).nonfinite) names.push_back(plan.steps[i].name);
+  for (size_t i = 0; written && i < plan.steps.size(); ++i) {
+    if (written->results[i].value_or(StepResult{}).nonfinite) names.push_back(plan.steps[i].name);
   }
   return names;
 }
 
 std::string Summary::AsText() const {
   const size_t files = plan.Files().size();
-  if (outcome && part && !outcome->published) {
+  if (written && part && !written->published) {
     return absl::StrFormat("Part %d/%d wrote %d of the %d files; %s %s\n", part->index, part->count,
-                           outcome->written_files, files, destination,
-                           outcome->complete ? "is complete" : "appears when every part is done");
+                           written->written_files, files, destination,
+                           written->complete ? "is complete" : "appears when every part is done");
   }
-  std::string text = outcome ? "Wrote " : ListSteps(plan) + "Would write ";
+  std::string text = written ? "Wrote " : ListSteps(plan) + "Would write ";
   absl::StrAppendFormat(&text, "%s: %s from %s, in %d %s\n%s", destination,
                         Size(plan.OutputBytes()), Size(plan.InputBytes()), files,
                         files == 1 ? "file" : "files", TallyFates(plan));
   text += TallyRoles(plan) + DescribeVerdicts(plan);
-  if (hub) absl::StrAppend(&text, "Source: ", hub->id, " at ", hub->commit, "\n");
-  if (!outcome) return text;
-  if (outcome->resumed_files > 0)
-    absl::StrAppend(&text, "Resumed: ", outcome->resumed_files,
+  if (!copied.empty())
+    absl::StrAppend(&text, "Copied: ", Printable(absl::StrJoin(copied, ", ")), "\n");
+  if (const auto& hub = source->hub)
+    absl::StrAppend(&text, "Source: ", hub->id, " at ", hub->commit, "\n");
+  if (!written) return text;
+  if (written->resumed_files > 0)
+    absl::StrAppend(&text, "Resumed: ", written->resumed_files,
                     " of the files were finished already\n");
   std::vector<CastError> errors;
-  errors.reserve(outcome->results.size());
-  for (const auto& result : outcome->results) errors.push_back(result.value_or(StepResult{}).error);
+  errors.reserve(written->results.size());
+  for (const auto& result : written->results) errors.push_back(result.value_or(StepResult{}).error);
   absl::StrAppend(&text, DescribeError(plan, errors));
   absl::StrAppendFormat(&text, "Device: %s\nTime:   %.2f s; read through %s, written through %s\n",
-                        devices, seconds, Way(outcome->shared_input), Way(outcome->shared_output));
+                        written->devices, seconds, Way(written->shared_input),
+                        Way(written->shared_output));
   return text;
 }
 
 std::string Summary::AsJson() const {
   Config json = {{"version", kReportVersion},
                  {"destination", destination},
-                 {"dry_run", !outcome},
+                 {"dry_run", !written},
                  {"input_bytes", plan.InputBytes()},
                  {"output_bytes", plan.OutputBytes()},
                  {"files", plan.Files().size()},
                  {"warnings", plan.warnings}};
-  if (hub) json["source"] = {{"id", hub->id}, {"commit", hub->commit}};
-  if (target) json.update(TargetAsJson(*target, plan));
+  if (plan.is_folder) {
+    json["copied"] = copied;
+    Config& left_out = json["left_out"] = Config::object();
+    for (const auto& [name, left] : source->left_out) left_out[name] = left.why;
+  }
+  if (const auto& hub = source->hub) json["source"] = {{"id", hub->id}, {"commit", hub->commit}};
+  if (target != nullptr) json.update(TargetAsJson(*target, plan));
   if (!plan.verdicts.empty())
     json.update({{"loaders", quantd::AsJson(plan.verdicts)}, {"adaptations", plan.adaptations}});
-  if (outcome) {
-    json.update({{"devices", devices},
+  if (written) {
+    json.update({{"devices", written->devices},
                  {"seconds", seconds},
-                 {"shared_input", outcome->shared_input},
-                 {"shared_output", outcome->shared_output},
-                 {"complete", outcome->complete},
-                 {"published", outcome->published},
-                 {"written_files", outcome->written_files},
-                 {"resumed_files", outcome->resumed_files},
+                 {"shared_input", written->shared_input},
+                 {"shared_output", written->shared_output},
+                 {"complete", written->complete},
+                 {"published", written->published},
+                 {"written_files", written->written_files},
+                 {"resumed_files", written->resumed_files},
                  {"nonfinite", Nonfinite()}});
   }
   Config& tensors = json["tensors"] = Config::array();
@@ -208,15 +187,15 @@ std::string Summary::AsJson() const {
                                     {"action", cast == nullptr ? "keep" : NameOf(cast->kernel.op)},
                                     {"input_bytes", step.InputBytes()},
                                     {"output_bytes", step.OutputBytes()}});
-    if (step.reason != Reason::kNone) row["reason"] = TextOf(step.reason);
+    if (step.reason) row["reason"] = TextOf(*step.reason);
     const auto* pass = step.As<Pass>();
     if (pass != nullptr) row["format"] = pass->format->name;
     if (cast != nullptr) row["format"] = NameOf(cast->kernel.format);
     if (pass != nullptr && pass->converts()) row["action"] = "convert";
-    if (Calibrated(step)) row["statistics"] = true;
+    if (step.Calibrated()) row["statistics"] = true;
     if (!step.fused_set().empty()) row["fused_set"] = step.fused_set();
-    if (!outcome || !outcome->results[i]) continue;
-    const StepResult& result = *outcome->results[i];
+    if (!written || !written->results[i]) continue;
+    const StepResult& result = *written->results[i];
     if (plan.weights && (step.Quantizes() || pass != nullptr))
       row.update(ErrorAsJson(result.error));
     if (result.overflows) row["overflows"] = true;

@@ -1,38 +1,32 @@
-// What a quantize, dequantize or cast did, or with no outcome what it would do.
+// The report of a quantize, dequantize or cast: what it did, or in a dry run what it would do.
 #pragma once
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "client/checkpoint/choose/target.h"
 #include "client/checkpoint/output/runner.h"
 
 namespace quantd {
 
-void Warn(std::string_view text);
-
-// A line with the overall error and the worst tensor's. Empty if nothing was lost.
-std::string DescribeError(const Plan& plan, const std::vector<CastError>& errors);
-
-Config ErrorAsJson(const CastError& error);
-// A line for each adaptation and each loader.
-std::string DescribeVerdicts(const Plan& plan);
-
 struct Summary {
-  Plan plan;
   std::string destination;
+  const Model* source = nullptr;
+  // Null unless it is a quantize.
+  const Target* target = nullptr;
+  Plan plan;
+  // The source's side files that the output has.
+  std::vector<std::string> copied;
   std::optional<JobPart> part;
-  std::optional<Outcome> outcome;
-  std::string devices;
+  // Absent in a dry run.
+  std::optional<Written> written;
   double seconds = 0;
-  std::optional<HubOrigin> hub;
-  // Of a quantize.
-  std::optional<Target> target;
 
   // The tensors that held a NaN or an infinity, where the plan allows that.
   std::vector<std::string> Nonfinite() const;
-  // Adds to the plan's warnings too.
-  void WarnOfOverflows();
+  // Of those, and of tensors that overflow. The latter are added to the plan's warnings.
+  std::vector<std::string> WarnOfResults();
   std::string AsText() const;
   // Has every tensor's fate and error.
   std::string AsJson() const;

@@ -134,10 +134,10 @@ class Lister {
   std::set<std::string> stored_, aliases_, patterns_;
 };
 
-class Selector {
+class LayerNames {
  public:
-  Selector(const Architecture& architecture, std::span<const Layer> layers,
-           std::span<const View> views)
+  LayerNames(const Architecture& architecture, std::span<const Layer> layers,
+             std::span<const View> views)
       : architecture_(architecture),
         layers_(layers),
         views_(views),
@@ -211,20 +211,21 @@ class Selector {
 
 }  // namespace
 
-Selection SelectionOf(const Architecture& architecture, std::span<const Layer> layers,
-                      std::span<const View> views, const Scheme& usual) {
-  const Selector selector(architecture, layers, views);
-  Selection selection{usual,
-                      {},
-                      selector.NamesOf(std::nullopt),
-                      selector.NamesOf(usual),
-                      std::ranges::any_of(views, &View::needs_names)};
+Description DescriptionOf(const Architecture& architecture, std::span<const Layer> layers,
+                          std::span<const View> views, const Scheme& usual) {
+  const LayerNames names(architecture, layers, views);
+  Description description{usual,
+                          {},
+                          names.NamesOf(std::nullopt),
+                          names.NamesOf(usual),
+                          std::ranges::any_of(views, &View::needs_names)};
   for (const Layer& layer : layers) {
     if (layer.scheme && *layer.scheme != usual &&
-        std::ranges::count(selection.others, *layer.scheme, &std::pair<Scheme, Names>::first) == 0)
-      selection.others.emplace_back(*layer.scheme, selector.NamesOf(layer.scheme));
+        std::ranges::count(description.others, *layer.scheme, &std::pair<Scheme, Names>::first) ==
+            0)
+      description.others.emplace_back(*layer.scheme, names.NamesOf(layer.scheme));
   }
-  return selection;
+  return description;
 }
 
 }  // namespace quantd

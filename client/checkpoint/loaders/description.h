@@ -1,3 +1,4 @@
+// The lists of names in a config.
 #pragma once
 
 #include <span>
@@ -9,7 +10,7 @@ namespace quantd {
 // Names each layer that does not have the scheme `usual`, in every way that a loader may. A loader
 // takes every other linear layer to have that scheme, and leaves one that it then cannot find
 // uninitialized.
-Selection SelectionOf(const Architecture& architecture, std::span<const Layer> layers,
-                      std::span<const View> views, const Scheme& usual);
+Description DescriptionOf(const Architecture& architecture, std::span<const Layer> layers,
+                          std::span<const View> views, const Scheme& usual);
 
 }  // namespace quantd

@@ -5,7 +5,9 @@
 #include <set>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "base/status_macros.h"
 #include "client/checkpoint/model/names.h"
 #include "client/checkpoint/model/table.h"
@@ -111,8 +113,9 @@ std::string_view NameOf(Loader loader) {
 std::string VersionOf(Loader loader) { return TableOf(loader).json().at("loader"); }
 
 absl::StatusOr<std::vector<Loader>> ParseLoaders(std::span<const std::string> names) {
+  if (names.empty()) return std::vector<Loader>();
   std::set<Loader> loaders;
-  for (const std::string& name : names) {
+  for (const std::string_view name : absl::StrSplit(absl::StrJoin(names, ","), ',')) {
     const auto* found =
         std::ranges::find(kLoaders, absl::AsciiStrToLower(absl::StripAsciiWhitespace(name)),
                           [](Loader loader) { return NameOf(loader); });
@@ -148,6 +151,13 @@ View::View(Loader loader, const Architecture& architecture, std::span<const Laye
         built.push_back(Instance(*row, layers[i].module, std::move(members)));
     }
   }
+}
+
+std::vector<View> ViewsOf(const Architecture& architecture, std::span<const Layer> layers) {
+  std::vector<View> views;
+  views.reserve(kLoaders.size());
+  for (const Loader loader : kLoaders) views.emplace_back(loader, architecture, layers);
+  return views;
 }
 
 }  // namespace quantd

@@ -19,7 +19,7 @@ inline constexpr std::array kLoaders = {Loader::kVllm, Loader::kSglang, Loader::
 std::string_view NameOf(Loader loader);
 // The release that was recorded.
 std::string VersionOf(Loader loader);
-// As --for takes them. The result has each once, in order.
+// As --for takes them, each a name or a list with commas. The result has each once, in order.
 absl::StatusOr<std::vector<Loader>> ParseLoaders(std::span<const std::string> names);
 
 // What tensor parallelism shares out. Heads are rows, of which ranks may repeat the keys and
@@ -61,5 +61,8 @@ struct View {
   // Whether it finds a layer in a compressed-tensors config only by its name, and not as "Linear".
   bool needs_names;
 };
+
+// In the order of kLoaders.
+std::vector<View> ViewsOf(const Architecture& architecture, std::span<const Layer> layers);
 
 }  // namespace quantd

@@ -85,7 +85,8 @@ TEST(ArchitectureTest, KnowsLoadedNames) {
 
 TEST(NamesTest, FusesSiblingsOnly) {
   EXPECT_EQ(FusedSetOf("a.0.k_proj"), "a.0.{q_proj,k_proj,v_proj}");
-  EXPECT_EQ(FusedSetOf("a.q_a_proj"), FusedSetOf("a.kv_a_proj_with_mqa"));
+  for (const char* module : {"a.q_a_proj", "a.kv_a_proj_with_mqa"})
+    EXPECT_EQ(FusedSetOf(module), "a.{q_a_proj,kv_a_proj_with_mqa}");
   EXPECT_NE(FusedSetOf("experts.0.up_proj"), FusedSetOf("experts.1.up_proj"));
   EXPECT_EQ(FusedSetOf("a.0.o_proj"), "");
 }

@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <cstring>
+#include <ranges>
+#include <set>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "base/printable.h"
 #include "base/status_macros.h"
+#include "base/thread_pool.h"
 #include "client/checkpoint/model/side_files.h"
 #include "client/job.h"
 #include "re2/re2.h"
@@ -17,117 +20,142 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t kMaxFaultLines = 20;
+// Each is a round trip or two, where the files are remote.
+constexpr int kHeadersAtOnce = 8;
 
 // Tensor names to file names.
 using WeightMap = std::map<std::string, std::string>;
 
-absl::StatusOr<WeightMap> ReadIndex(const fs::path& path) {
-  QD_ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxHeaderBytes));
-  QD_ASSIGN_OR_RETURN(const Json index, About(path.native(), ParseJsonObject(DecodeText(text))));
-  const Json& entries = Member(index, "weight_map");
-  if (!entries.is_object() || entries.empty()) return Invalid(path.native(), ": no weight_map");
-  WeightMap map;
-  for (const auto& [tensor, file] : entries.items()) {
-    const fs::path name = fs::path(Text(file)).lexically_normal();
-    if (name.empty() || name.is_absolute() || *name.begin() == "..")
-      return Invalid(path.native(), ": tensor ", tensor, " is not in a file of this folder");
-    map[tensor] = name;
-  }
-  return map;
+// Empty if the name leads out of its folder.
+std::string NameWithin(const std::string& text) {
+  const fs::path name = fs::path(text).lexically_normal();
+  return name.empty() || name.is_absolute() || *name.begin() == ".." ? "" : name.native();
 }
 
-absl::Status AddShard(const fs::path& path, Model& model) {
-  auto shard = std::make_unique<Shard>();
+absl::StatusOr<std::unique_ptr<Shard>> OpenShard(const Directory& directory,
+                                                 const std::string& name) {
+  auto shard = std::make_unique<Shard>(name);
+  QD_ASSIGN_OR_RETURN(shard->file, directory.Open(name));
   // Errors give the name that the user knows, and not the blob that a cache links it to.
-  QD_ASSIGN_OR_RETURN(const File named, model.open(path));
-  QD_ASSIGN_OR_RETURN(shard->header, ReadHeader(named));
-  QD_ASSIGN_OR_RETURN(shard->file, model.open(fs::canonical(path)));
-  QD_ASSIGN_OR_RETURN(const struct stat status, named.Stat());
+  QD_ASSIGN_OR_RETURN(shard->header, ReadHeader(shard->file));
+  if (shard->file.remote() != nullptr) return shard;
+  QD_ASSIGN_OR_RETURN(const struct stat status, shard->file.Stat());
   shard->modified_ns = ModifiedNs(status);
-  const Shard& added = *model.shards.emplace_back(std::move(shard));
+  std::error_code error;
+  const fs::path real = fs::canonical(shard->file.path(), error);
+  if (error) return ErrnoStatus(error.value(), shard->file.path());
+  QD_ASSIGN_OR_RETURN(shard->file, File::OpenToRead(real));
+  return shard;
+}
+
+absl::Status AddShard(absl::StatusOr<std::unique_ptr<Shard>> shard, Model& model) {
+  QD_RETURN_IF_ERROR(shard.status());
+  const Shard& added = *model.shards.emplace_back(*std::move(shard));
   for (const TensorEntry& entry : added.header.tensors) {
     if (!model.tensors.emplace(entry.name, SourceTensor{&added, &entry}).second)
-      return Invalid(path.native(), ": tensor ", entry.name, " is in another file too");
+      return Invalid((model.path / added.name).native(), ": tensor ", entry.name,
+                     " is in another file too");
   }
   return absl::OkStatus();
 }
 
 void AddIndexedShards(const WeightMap& map, Model& model, Faults& faults) {
-  std::map<std::string, bool> opened;
-  for (const auto& [tensor, file] : map) opened[file] = false;
-  for (auto& [file, ok] : opened) {
-    const absl::Status status = AddShard(model.path / file, model);
+  std::set<std::string> files, added;
+  for (const auto& [tensor, file] : map) files.insert(file);
+  const std::vector<std::string> names(files.begin(), files.end());
+  std::vector<absl::StatusOr<std::unique_ptr<Shard>>> shards(names.size());
+  ThreadPool(std::min<int>(names.size(), kHeadersAtOnce)).For(std::ssize(names), [&](int64_t i) {
+    shards[i] = OpenShard(*model.directory, names[i]);
+  });
+  for (size_t i = 0; i < names.size(); ++i) {
+    const absl::Status status = AddShard(std::move(shards[i]), model);
     faults.Add(status);
-    ok = status.ok();
-    if (!ok) continue;
+    if (!status.ok()) continue;
+    added.insert(names[i]);
     for (const TensorEntry& tensor : model.shards.back()->header.tensors) {
-      if (!map.contains(tensor.name) || map.at(tensor.name) != file)
+      if (!map.contains(tensor.name) || map.at(tensor.name) != names[i])
         model.misfiled.push_back(tensor.name);
     }
   }
   for (const auto& [tensor, file] : map) {
-    if (opened[file] && !model.Find(tensor))
+    if (added.contains(file) && !model.Find(tensor))
       faults.Add(Invalid((model.path / file).native(), ": lacks tensor ", tensor,
                          ", which the index names"));
   }
 }
 
-absl::StatusOr<fs::path> FindLoneFile(const fs::path& folder) {
-  if (fs::exists(fs::symlink_status(folder / "model.safetensors")))
-    return folder / "model.safetensors";
-  std::vector<fs::path> found;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    if (entry.path().extension() == ".safetensors" &&
-        !entry.path().filename().native().starts_with('.'))
-      found.push_back(entry.path());
+absl::StatusOr<std::string> FindLoneFile(const Directory& directory) {
+  if (directory.Has(kLoneName)) return std::string(kLoneName);
+  QD_ASSIGN_OR_RETURN(const std::vector<Directory::Entry> entries, directory.List(""));
+  std::vector<std::string> found;
+  for (const Directory::Entry& entry : entries) {
+    if (entry.name.extension() == ".safetensors" && !entry.name.native().starts_with('.'))
+      found.push_back(entry.name);
   }
-  if (found.size() > 1) std::erase(found, folder / "adapter_model.safetensors");
+  for (size_t i = found.size(); i-- > 0 && found.size() > 1;) {
+    if (found[i] == "adapter_model.safetensors" || IsLoneOutput(directory, found[i]))
+      found.erase(found.begin() + i);
+  }
   if (found.empty())
-    return Invalid(folder.native(),
+    return Invalid(directory.path().native(),
                    ": no .safetensors file; weights in other containers are not read");
-  if (found.size() > 1 || found[0].filename().native().find("-of-") != std::string::npos) {
-    return Invalid(folder.native(), ": no model.safetensors, and no ", kIndexName,
+  if (found.size() > 1 || absl::StrContains(found[0], "-of-")) {
+    return Invalid(directory.path().native(), ": no model.safetensors, and no ", kIndexName,
                    " to say which files are the model");
   }
   return found[0];
 }
 
-// Saving twice into one folder can leave both an index and a lone file. Empty for the lone file.
-absl::StatusOr<WeightMap> FindWeightMap(const fs::path& folder) {
-  if (!fs::exists(fs::symlink_status(folder / kIndexName))) return WeightMap();
-  QD_ASSIGN_OR_RETURN(WeightMap map, ReadIndex(folder / kIndexName));
-  const auto any_file = [&](const auto& test) {
-    return std::ranges::any_of(map, [&](const auto& entry) { return test(entry.second); });
-  };
-  if (!fs::exists(folder / "model.safetensors") ||
-      any_file([](const std::string& name) { return name == "model.safetensors"; }))
-    return map;
-  if (!any_file([&](const std::string& name) { return fs::exists(folder / name); }))
-    return WeightMap();
-  return Invalid(folder.native(), " holds two models, model.safetensors and the files of ",
+// The model's one file or its index. Saving twice into one folder can leave both.
+absl::StatusOr<std::string> FindWeights(const Model& model) {
+  const Directory& directory = *model.directory;
+  // Some tools rename the file and leave the config, so one that is not there is passed over.
+  if (std::string named = NameWithin(Text(Member(model.config, kWeightsKey)));
+      !named.empty() && directory.Has(named))
+    return named;
+  if (!directory.Has(kIndexName)) return FindLoneFile(directory);
+  if (!directory.Has(kLoneName)) return std::string(kIndexName);
+  QD_ASSIGN_OR_RETURN(const WeightMap map, ReadIndex(directory, kIndexName));
+  const auto files = std::views::values(map);
+  if (std::ranges::count(files, kLoneName) > 0) return std::string(kIndexName);
+  if (std::ranges::none_of(files, [&](const std::string& name) { return directory.Has(name); }))
+    return std::string(kLoneName);
+  return Invalid(model.path.native(), " holds two models, model.safetensors and the files of ",
                  kIndexName, "; remove the stale one");
 }
 
-absl::Status ReadFolder(Model& model) {
-  Faults faults;
-  if (fs::exists(fs::symlink_status(model.path / kConfigName))) {
-    absl::StatusOr<Config> config = ReadConfig(model.path / kConfigName);
-    faults.Add(config.status());
-    if (config.ok()) model.config = *std::move(config);
-  }
-  const absl::StatusOr<WeightMap> map = FindWeightMap(model.path);
-  faults.Add(map.status());
-  if (map.ok() && !map->empty()) {
-    AddIndexedShards(*map, model, faults);
-  } else if (map.ok()) {
-    const absl::StatusOr<fs::path> file = FindLoneFile(model.path);
-    faults.Add(file.ok() ? AddShard(*file, model) : file.status());
-  }
-  QD_RETURN_IF_ERROR(faults.status());
-  return FindSideFiles(model);
+absl::Status ReadModelConfig(Model& model) {
+  if (!model.directory->Has(kConfigName)) return absl::OkStatus();
+  QD_ASSIGN_OR_RETURN(const File file, model.directory->Open(kConfigName));
+  QD_ASSIGN_OR_RETURN(model.config, ReadConfig(file));
+  return absl::OkStatus();
+}
+
+absl::Status ReadWeights(Model& model, Faults& faults) {
+  QD_ASSIGN_OR_RETURN(const std::string name, FindWeights(model));
+  if (!name.ends_with(".index.json")) return AddShard(OpenShard(*model.directory, name), model);
+  model.index_name = name;
+  QD_ASSIGN_OR_RETURN(const WeightMap map, ReadIndex(*model.directory, name));
+  AddIndexedShards(map, model, faults);
+  return absl::OkStatus();
 }
 
 }  // namespace
+
+absl::StatusOr<WeightMap> ReadIndex(const Directory& directory, std::string_view name) {
+  QD_ASSIGN_OR_RETURN(const File file, directory.Open(name));
+  const std::string& path = file.path().native();
+  QD_ASSIGN_OR_RETURN(const std::string text, ReadFile(file, kMaxHeaderBytes));
+  QD_ASSIGN_OR_RETURN(const Json index, About(path, ParseJsonObject(DecodeText(text))));
+  const Json& entries = Member(index, "weight_map");
+  if (!entries.is_object() || entries.empty()) return Invalid(path, ": no weight_map");
+  WeightMap map;
+  for (const auto& [tensor, holder] : entries.items()) {
+    if ((map[tensor] = NameWithin(Text(holder))).empty())
+      return Invalid(path, ": tensor ", tensor, " is not in a file of this folder");
+  }
+  return map;
+}
 
 absl::StatusOr<std::vector<float>> SourceTensor::ReadFloats() const {
   const std::optional<DType> dtype = WideType(entry->dtype);
@@ -149,16 +177,41 @@ absl::StatusOr<std::vector<float>> SourceTensor::ReadFloats() const {
   return values;
 }
 
-absl::StatusOr<Model> Model::Open(const fs::path& path, Opener open) try {
-  Model model{.path = path, .is_folder = fs::is_directory(path), .open = std::move(open)};
+absl::StatusOr<Model> Model::Open(const fs::path& path) {
+  std::error_code error;
+  if (!fs::is_directory(path, error))
+    return Open(Directory::OnDisk(path.parent_path()), path.filename());
+  QD_ASSIGN_OR_RETURN(Model model, Open(Directory::OnDisk(path)));
   if (std::string owner, name, commit; RE2::FullMatch(
-          fs::weakly_canonical(path).native(),
+          fs::canonical(path, error).native(),
           ".*/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})", &owner, &name, &commit))
     model.hub = {absl::StrCat(owner, "/", name), commit};
-  QD_RETURN_IF_ERROR(model.is_folder ? ReadFolder(model) : AddShard(path, model));
   return model;
-} catch (const fs::filesystem_error& error) {
-  return ErrnoStatus(error.code().value(), error.path1().empty() ? path : error.path1());
+}
+
+absl::StatusOr<Model> Model::Open(std::shared_ptr<const Directory> directory,
+                                  const std::string& lone) {
+  Model model{
+      .path = directory->path(), .is_folder = lone.empty(), .directory = std::move(directory)};
+  if (!model.is_folder) {
+    model.path /= lone;
+    QD_RETURN_IF_ERROR(AddShard(OpenShard(*model.directory, lone), model));
+    return model;
+  }
+  Faults faults;
+  faults.Add(ReadModelConfig(model));
+  faults.Add(ReadWeights(model, faults));
+  QD_RETURN_IF_ERROR(faults.status());
+  QD_RETURN_IF_ERROR(FindSideFiles(model));
+  return model;
+}
+
+absl::StatusOr<Model> Model::Of(File file) {
+  Model model{.path = file.path()};
+  auto shard = std::make_unique<Shard>("", std::move(file));
+  QD_ASSIGN_OR_RETURN(shard->header, ReadHeader(shard->file));
+  QD_RETURN_IF_ERROR(AddShard(std::move(shard), model));
+  return model;
 }
 
 absl::Status Shard::CheckUnchanged() const {
@@ -175,10 +228,8 @@ SourceTensor Model::Find(std::string_view name) const {
 
 bool Model::IsAdapter() const {
   const auto lora = [](const auto& tensor) { return absl::StrContains(tensor.first, ".lora_"); };
-  std::error_code ignored;
   return (!tensors.empty() && std::ranges::all_of(tensors, lora)) ||
-         (shards.size() == 1 &&
-          fs::equivalent(shards[0]->file.path(), path / "adapter_model.safetensors", ignored));
+         (is_folder && shards.size() == 1 && shards[0]->name == "adapter_model.safetensors");
 }
 
 const Config& Model::TextConfig() const {

@@ -1,8 +1,7 @@
-// A checkpoint on disk, known from its headers alone.
+// A checkpoint, known from its headers alone.
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -13,11 +12,14 @@
 #include "absl/status/statusor.h"
 #include "base/json.h"
 #include "client/checkpoint/model/safetensors.h"
+#include "client/checkpoint/storage/directory.h"
 
 namespace quantd {
 
 struct Shard {
-  // Opened by its real path, with no symbolic link in it.
+  // In the model's directory.
+  std::string name;
+  // On disk, it is opened by its real path, with no symbolic link in it.
   File file;
   int64_t modified_ns = 0;
   Header header;
@@ -38,11 +40,26 @@ struct SourceTensor {
   absl::StatusOr<std::vector<float>> ReadFloats() const;
 };
 
+inline constexpr std::string_view kLoneName = "model.safetensors";
 inline constexpr std::string_view kIndexName = "model.safetensors.index.json";
 inline constexpr std::string_view kConfigName = "config.json";
-inline constexpr std::string_view kSecondCopy = "a second copy of the weights";
-
 inline constexpr std::string_view kCardName = "README.md";
+// In a config, the file that transformers reads in place of the first two.
+inline constexpr std::string_view kWeightsKey = "transformers_weights";
+// In a header's metadata, the marks of the lone files that quantd writes.
+inline constexpr char kCastKey[] = "quantd.cast", kStatisticsKey[] = "quantd.statistics";
+
+// A file or a folder beside the weights that is no part of the model.
+struct LeftOut {
+  enum Kind : uint8_t {
+    kFile,
+    kFolder,
+    // What an earlier job wrote there, or a link that leads elsewhere. A job may replace it.
+    kForeign,
+  };
+  Kind kind;
+  std::string why;
+};
 
 // A model on the Hugging Face Hub.
 struct HubOrigin {
@@ -50,30 +67,34 @@ struct HubOrigin {
 };
 
 struct Model {
-  using Opener = std::function<absl::StatusOr<File>(const std::filesystem::path&)>;
-
   // What the user named.
   std::filesystem::path path;
   bool is_folder = false;
+  // Holds its files. The names below are relative to it.
+  std::shared_ptr<const Directory> directory;
   std::vector<std::unique_ptr<Shard>> shards;
   std::map<std::string, SourceTensor, std::less<>> tensors;
   // Null if there is none.
   Config config;
-  // Relative to the folder: the files that an output gets a copy of, and why it does not get each
-  // of the other files and folders.
-  std::vector<std::filesystem::path> side_files;
-  std::map<std::string, std::string> left_out;
+  // Empty if there is none.
+  std::string index_name;
+  // The files that an output gets a copy of, and the most that each copy's mode may allow.
+  std::map<std::string, mode_t, std::less<>> side_files;
+  mode_t config_mode = 0666;
+  std::map<std::string, LeftOut> left_out;
   // Tensors that the index leaves out, or puts in another file.
   std::vector<std::string> misfiled;
-  // Opens its weights and side files.
-  Opener open;
-  // Set if its folder is in Hugging Face's cache.
+  // Set if it is on the Hub, or in Hugging Face's cache.
   std::optional<HubOrigin> hub;
 
   // `path` is a folder or one safetensors file. Every fault of the headers and the index is
   // reported at once, a line each.
-  static absl::StatusOr<Model> Open(const std::filesystem::path& path,
-                                    Opener open = File::OpenToRead);
+  static absl::StatusOr<Model> Open(const std::filesystem::path& path);
+  // The same for all of `directory`, or with `lone`, for its file of that name.
+  static absl::StatusOr<Model> Open(std::shared_ptr<const Directory> directory,
+                                    const std::string& lone = "");
+  // The same for one file that is open already.
+  static absl::StatusOr<Model> Of(File file);
 
   SourceTensor Find(std::string_view name) const;
   // Whether its tensors only modify another model's.
@@ -83,6 +104,10 @@ struct Model {
   // A setting of the model, or of its text model.
   const Config& Setting(std::string_view key) const;
 };
+
+// The JSON of an index: tensors' names to files' names.
+absl::StatusOr<std::map<std::string, std::string>> ReadIndex(const Directory& directory,
+                                                             std::string_view name);
 
 // Gathers faults, so that all of them are reported before any work starts.
 class Faults {

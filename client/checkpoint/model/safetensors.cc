@@ -138,11 +138,10 @@ absl::StatusOr<Header> ParseHeader(std::string_view json, int64_t data_bytes) {
 }
 
 absl::StatusOr<Header> ReadHeader(const File& file) {
-  QD_ASSIGN_OR_RETURN(const struct stat status, file.Stat());
+  QD_ASSIGN_OR_RETURN(const int64_t size, file.Size());
   QD_ASSIGN_OR_RETURN(const std::string text,
-                      About(file.path().native(), ReadHeaderText(file, status.st_size)));
-  return About(file.path().native(),
-               ParseHeader(text, status.st_size - kLengthBytes - std::ssize(text)));
+                      About(file.path().native(), ReadHeaderText(file, size)));
+  return About(file.path().native(), ParseHeader(text, size - kLengthBytes - std::ssize(text)));
 }
 
 std::string LayOut(Header& header) {

@@ -1,112 +1,217 @@
 #include "client/checkpoint/model/side_files.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <array>
+#include <ranges>
 #include <set>
 
 #include "base/status_macros.h"
+#include "client/checkpoint/model/file_kinds.h"
+#include "re2/re2.h"
 
 namespace quantd {
 namespace {
 
 namespace fs = std::filesystem;
+using Entry = Directory::Entry;
 
-constexpr auto kSecondCopies = std::to_array<std::string_view>(
-    {"pytorch_model*.bin", "pytorch_model*.index.*json", "tf_model*", "flax_model*",
-     "rust_model.ot", "consolidated*", "model*.bin", "model*.pt", "model*.pth", "model*.ckpt*",
-     "model*.onnx*", "*.gguf", "*.tflite", "onnx/*", "openvino/*", "coreml/*", "original/*",
-     "metal/*"});
+constexpr int64_t kMaxModulesBytes = 1 << 20;
+
+// Empty unless it is a sound safetensors file.
+Header HeaderOf(const Directory& directory, const fs::path& name) {
+  if (name.extension() != ".safetensors") return {};
+  const absl::StatusOr<File> file = directory.Open(name);
+  return file.ok() ? ReadHeader(*file).value_or(Header()) : Header();
+}
+
+// Those who cannot enter a folder cannot read its files.
+mode_t ModeWithin(mode_t folder) {
+  return 0600 | ((folder & 0010) != 0 ? 0060 : 0) | ((folder & 0001) != 0 ? 0006 : 0);
+}
+
+bool LeadsOutside(const fs::path& real) { return !real.empty() && *real.begin() == ".."; }
+
+// Whether a path passes through something that is left out as private.
+bool IsPrivatePlace(const fs::path& real, bool is_folder) {
+  for (auto part = real.begin(); part != real.end(); ++part) {
+    const bool folder = is_folder || std::next(part) != real.end();
+    // As if in a subfolder, where only the private kinds count.
+    if (*part != ".." && *part != "." && !ReasonToLeaveOut("any" / *part, folder).empty())
+      return true;
+  }
+  return false;
+}
+
+// The folders in which a sentence-transformers model has its parts.
+std::set<fs::path> FoldersOfModules(const Directory& directory) {
+  const absl::StatusOr<File> file = directory.Open("modules.json");
+  if (!file.ok()) return {};
+  std::set<fs::path> folders;
+  for (const Json& module : Json::parse(ReadFile(*file, kMaxModulesBytes).value_or(""), nullptr,
+                                        /*allow_exceptions=*/false))
+    folders.insert(Text(Member(module, "path")));
+  return folders;
+}
 
 class Finder {
  public:
-  explicit Finder(Model& model) : model_(model) {
-    for (const auto& shard : model.shards) shards_.insert(shard->file.path());
+  explicit Finder(Model& model)
+      : model_(model), directory_(*model.directory), modules_(FoldersOfModules(directory_)) {
+    for (const auto& shard : model.shards) own_.insert(shard->name);
+    own_.insert(model.index_name);
   }
 
-  // `above` has the real paths of the folders that lead here.
-  void Walk(const fs::path& folder, std::set<fs::path> above) {
-    above.insert(fs::canonical(model_.path / folder));
-    for (const fs::directory_entry& entry : fs::directory_iterator(model_.path / folder)) {
-      const fs::path name = folder / entry.path().filename();
-      if (!entry.exists()) {
-        faults.Add(Invalid(entry.path().native(), " is a link to a file that is not there"));
-      } else if (name == kConfigName || name == kIndexName ||
-                 shards_.contains(fs::canonical(entry))) {
+  // A folder that is being walked.
+  struct Place {
+    fs::path name;
+    // Relative to the model's real path, as are those of the folders that lead here.
+    fs::path real = ".";
+    std::vector<fs::path> above;
+    mode_t mode = 0666;
+  };
+
+  absl::Status Walk(const Place& place) {
+    QD_ASSIGN_OR_RETURN(const std::vector<Entry> entries, directory_.List(place.name));
+    for (const Entry& entry : entries) {
+      const mode_t mode = place.mode & (entry.mode | 0600);
+      const fs::path real = entry.target.empty()
+                                ? (place.real / entry.name.filename()).lexically_normal()
+                                : entry.target;
+      if (entry.name == kConfigName) {
+        model_.config_mode = mode;
+      } else if (own_.contains(entry.name) || IsWorkspace(entry)) {
         continue;
-      } else if (const std::string_view why = ReasonToLeaveOut(entry, name, above); !why.empty()) {
-        // A job's own workspace is nothing of the user's.
-        if (!name.filename().native().starts_with(".quantd-"))
-          model_.left_out[name] = std::string(why);
-      } else if (entry.is_directory()) {
-        Walk(name, above);
+      } else if (std::optional<LeftOut> left = Judge(entry, real, place)) {
+        model_.left_out.emplace(entry.name, *std::move(left));
+      } else if (entry.kind == Entry::kBrokenLink) {
+        faults_.Add(
+            Invalid((model_.path / entry.name).native(), " is a link to a file that is not there"));
+      } else if (entry.kind == Entry::kFile) {
+        model_.side_files.emplace(entry.name, mode);
       } else {
-        model_.side_files.push_back(name);
+        Place inner{entry.name, real, place.above, place.mode & ModeWithin(entry.mode)};
+        inner.above.push_back(place.real);
+        QD_RETURN_IF_ERROR(Walk(inner));
       }
     }
+    return absl::OkStatus();
   }
 
-  Faults faults;
+  // An index goes with the files that it names.
+  void DropStaleIndexes() {
+    std::erase_if(model_.side_files, [&](const auto& file) {
+      if (!file.first.ends_with(".index.json")) return false;
+      const auto map = ReadIndex(directory_, file.first);
+      const fs::path folder = fs::path(file.first).parent_path();
+      if (!map.ok() || std::ranges::all_of(std::views::values(*map), [&](const std::string& name) {
+            return model_.side_files.contains((folder / name).native());
+          }))
+        return false;
+      model_.left_out[file.first] = {LeftOut::kFile, "it names files that the output lacks"};
+      return true;
+    });
+  }
+
+  absl::Status faults() const { return faults_.status(); }
 
  private:
-  std::string_view ReasonToLeaveOut(const fs::directory_entry& entry, const fs::path& name,
-                                    const std::set<fs::path>& above) const {
-    if (!entry.is_directory() && !entry.is_regular_file()) return "not a file";
-    if (entry.is_directory() && name.filename().native().starts_with('.')) return "a tool's folder";
-    if (entry.is_directory() && above.contains(fs::canonical(entry))) return "a link to its parent";
-    if (name == "adapter_config.json" && !fs::exists(model_.path / "adapter_model.safetensors") &&
-        !fs::exists(model_.path / "adapter_model.bin"))
-      return "its adapter's weights are not there";
-    return IsSecondCopy(entry, name) ? kSecondCopy : "";
+  // A job's own hidden files are nothing of the user's.
+  static bool IsWorkspace(const Entry& entry) {
+    return entry.name.filename().native().starts_with(".quantd");
   }
 
-  bool IsSecondCopy(const fs::directory_entry& entry, const fs::path& name) const {
-    const fs::path matched = entry.is_directory() ? name / "" : name;
-    if (std::ranges::any_of(kSecondCopies, [&](std::string_view glob) {
-          return fnmatch(std::string(glob).c_str(), matched.c_str(), FNM_PATHNAME) == 0;
+  std::optional<LeftOut> Judge(const Entry& entry, const fs::path& real, const Place& place) const {
+    const bool folder = entry.kind == Entry::kFolder;
+    const auto because = [&](std::string_view why) {
+      const LeftOut::Kind kind = folder ? LeftOut::kFolder : LeftOut::kFile;
+      return LeftOut{LeadsOutside(real) ? LeftOut::kForeign : kind, std::string(why)};
+    };
+    if (const std::string_view why = ReasonToLeaveOut(entry.name, folder); !why.empty())
+      return because(why);
+    if (entry.kind == Entry::kBrokenLink) return std::nullopt;
+    if (entry.kind == Entry::kOther) return because("not a file");
+    if (folder && (real == place.real || std::ranges::count(place.above, real) > 0))
+      return LeftOut{LeftOut::kForeign, "a link to its parent"};
+    if ((!entry.target.empty() || LeadsOutside(real)) && !MayFollow(entry, real))
+      return because(LeadsOutside(real) ? "a link that leads out of the model's folder"
+                                        : "a link to something private");
+    if (folder ? HoldsAnotherOutput(entry.name) : IsLoneOutput(directory_, entry.name))
+      return LeftOut{LeftOut::kForeign, std::string(folder ? kSecondCopy : "another job's output")};
+    if (entry.name == "adapter_config.json" && !directory_.Has("adapter_model.safetensors") &&
+        !directory_.Has("adapter_model.bin"))
+      return because("its adapter's weights are not there");
+    if (!folder && IsSecondCopy(entry.name)) return because(kSecondCopy);
+    return std::nullopt;
+  }
+
+  // A link could make an output of any file that this user can read. So it is followed out of the
+  // folder only to a cache's blob, or to what a loader is known to need.
+  bool MayFollow(const Entry& entry, const fs::path& real) const {
+    if (entry.kind == Entry::kFolder)
+      return !IsPrivatePlace(real, true) && (!LeadsOutside(real) || modules_.contains(entry.name));
+    // Hugging Face's cache, git-annex and DVC name a file by its hash.
+    static const RE2 hashed(R"((\w+-s\d+--)?[0-9a-f]{30,128}(\.\w+)*)");
+    const bool blob = RE2::FullMatch(real.filename().native(), hashed);
+    const bool known = IsKnownModelFile(entry.name);
+    if (blob && (known || !LeadsOutside(real) || real.parent_path().filename() == "blobs"))
+      return true;
+    // A model's own tokenizer is often that of a trainer's checkpoint, or of a mounted volume.
+    if (known && real.filename() == entry.name.filename() &&
+        (!LeadsOutside(real) || entry.name.filename() != kConfigName))
+      return true;
+    if (IsPrivatePlace(real, false)) return false;
+    return !LeadsOutside(real) || (known && real.extension() == entry.name.extension());
+  }
+
+  // Files with the names of an output's weights would pass for them.
+  bool IsSecondCopy(const fs::path& name) const {
+    if (name.has_parent_path()) return false;
+    if (RE2::FullMatch(name.native(), R"(model\.safetensors(\.index.*)?|model-\d.*\.safetensors)"))
+      return true;
+    const Header header = HeaderOf(directory_, name);
+    return !header.tensors.empty() &&
+           std::ranges::all_of(header.tensors, [&](const TensorEntry& tensor) {
+             const SourceTensor own = model_.Find(tensor.name);
+             return own && own->shape == tensor.shape;
+           });
+  }
+
+  // As a trainer's checkpoint does, an earlier job's output, and one that is being written.
+  bool HoldsAnotherOutput(const fs::path& folder) const {
+    const std::vector<Entry> entries = directory_.List(folder).value_or(std::vector<Entry>());
+    if (std::ranges::any_of(entries, [](const Entry& entry) {
+          const std::string name = entry.name.filename();
+          return name == ".quantd" || (name.starts_with(".quantd-") && name.ends_with(".filling"));
         }))
       return true;
-    if (entry.is_directory()) return HoldsThisModel(entry.path());
-    if (name.has_parent_path()) return false;
-    // An index goes with its files, and those with the model's own names would pass for the
-    // output's.
-    return name.native().starts_with("model.safetensors.index") ||
-           (name.extension() == ".safetensors" &&
-            (name.native().starts_with("model-0") || RepeatsTensors(entry.path())));
-  }
-
-  // As a trainer's checkpoint does, or an earlier job's output.
-  bool HoldsThisModel(const fs::path& folder) const {
-    Config other = ReadConfig(folder / kConfigName).value_or(Config());
+    const absl::StatusOr<File> file = directory_.Open(folder / kConfigName);
+    const Config other = file.ok() ? ReadConfig(*file).value_or(Config()) : Config();
     return !other.is_null() &&
            std::ranges::all_of(
                std::array{"model_type", "hidden_size", "num_hidden_layers"},
                [&](const char* key) { return Member(other, key) == Member(model_.config, key); });
   }
 
-  bool RepeatsTensors(const fs::path& path) const {
-    const absl::StatusOr<File> file = model_.open(path);
-    const absl::StatusOr<Header> header = file.ok() ? ReadHeader(*file) : file.status();
-    return header.ok() && std::ranges::all_of(header->tensors, [&](const TensorEntry& tensor) {
-             const SourceTensor own = model_.Find(tensor.name);
-             return own && own->shape == tensor.shape;
-           });
-  }
-
   Model& model_;
-  std::set<fs::path> shards_;
+  const Directory& directory_;
+  const std::set<fs::path> modules_;
+  // The weights and their index.
+  std::set<fs::path> own_;
+  Faults faults_;
 };
 
 }  // namespace
 
-std::span<const std::string_view> SecondCopyGlobs() { return kSecondCopies; }
+bool IsLoneOutput(const Directory& directory, const fs::path& name) {
+  const Header header = HeaderOf(directory, name);
+  return header.metadata.contains(kStatisticsKey) || header.metadata.contains(kCastKey);
+}
 
 absl::Status FindSideFiles(Model& model) {
   Finder finder(model);
-  finder.Walk("", {});
-  std::ranges::sort(model.side_files);
-  return finder.faults.status();
+  QD_RETURN_IF_ERROR(finder.Walk({}));
+  finder.DropStaleIndexes();
+  return finder.faults();
 }
 
 }  // namespace quantd

@@ -1,16 +1,18 @@
-// The files of a model's folder besides its own weights and config.
+// The one place that decides which files beside a model's weights belong to the model.
 #pragma once
+
+#include <filesystem>
 
 #include "absl/status/status.h"
 #include "client/checkpoint/model/model.h"
 
 namespace quantd {
 
-// Fills in the model's `side_files` and `left_out`. Links are followed, and one that leads nowhere
-// is an error. It throws as std::filesystem does.
+// Fills in the model's `side_files`, `config_mode` and `left_out`. A file that would be copied, and
+// is a link that leads nowhere, is an error.
 absl::Status FindSideFiles(Model& model);
 
-// Globs, from the top of a folder, of other containers and exports of a model's own weights.
-std::span<const std::string_view> SecondCopyGlobs();
+// Whether it is a file of statistics or a cast file.
+bool IsLoneOutput(const Directory& directory, const std::filesystem::path& name);
 
 }  // namespace quantd

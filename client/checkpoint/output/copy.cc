@@ -30,7 +30,7 @@ absl::Status CopyPlainly(const InFile& from, const InFile& to, int64_t size, con
 absl::Status CopyTransposing(const Copy& copy, const InFile& from, const InFile& to,
                              const Check& check) {
   const TensorEntry& matrix = *copy.from.tensor.entry;
-  const Layout &in = copy.from.layout, &out = copy.to.layout;
+  const Strides &in = copy.from.strides, &out = copy.to.strides;
   Cast cast{{.dtype = WideType(matrix.dtype).value_or(DType::kF32)}};
   for (const Window& window :
        SliceWindow(Window::Whole(matrix.shape[0], matrix.shape[1]), {1, 0}, 4 * kCopyBytes)) {
@@ -65,7 +65,7 @@ absl::Status CopyTensor(const Copy& copy, const OutputFile& output, bool refuse_
   const InFile from{&tensor.shard->file, tensor->offset};
   InFile to = output.Find(copy.to.tensor);
   to.offset += copy.to.offset;
-  return copy.from.layout.transposed_rows == 0 && copy.to.layout.transposed_rows == 0
+  return copy.from.strides.transposed_rows == 0 && copy.to.strides.transposed_rows == 0
              ? CopyPlainly(from, to, tensor->bytes, check)
              : CopyTransposing(copy, from, to, check);
 }

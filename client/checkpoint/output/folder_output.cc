@@ -1,259 +1,193 @@
 #include "client/checkpoint/output/folder_output.h"
 
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <chrono>
-#include <cstdio>
 #include <thread>
 
+#include "base/hash.h"
 #include "base/status_macros.h"
-#include "client/checkpoint/dialects/dialect.h"
-#include "client/checkpoint/output/output_file.h"
+#include "client/checkpoint/output/target_path.h"
+#include "client/checkpoint/output/workspace.h"
 
 namespace quantd {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kMarkVersion = 2;
+constexpr int kMarkVersion = 3;
 // How long a part waits for another that has begun to publish.
 constexpr std::chrono::seconds kPublishing(30);
 
-absl::Status SyncFolder(const fs::path& path) {
-  QD_ASSIGN_OR_RETURN(const File folder, File::Open(path, O_RDONLY | O_DIRECTORY));
-  return folder.Sync();
+absl::StatusOr<std::string> DigestOf(const fs::path& path) {
+  QD_ASSIGN_OR_RETURN(const File file, File::OpenToRead(path));
+  return Digest(file);
 }
 
-// Whether there are finished files that are known to be another job's.
-bool HasRival(const Workspace& workspace) {
-  return std::ranges::any_of(workspace.Leftovers(/*of_other_jobs=*/true),
-                             [](const Receipt& other) { return !other.fingerprint.empty(); });
-}
+class FolderOutput final : public Output {
+ public:
+  FolderOutput(const Location& destination, OutputOptions options)
+      : options_(std::move(options)), target_(destination), workspace_(target_.Hidden("")) {}
 
-absl::Status CheckRoom(const fs::path& shown, const Workspace& workspace, const Plan& plan) {
-  const int64_t needed = plan.OutputBytes() - workspace.UsedBytes();
-  const fs::space_info space = fs::space(workspace.folder());
-  if (space.capacity == 0 || std::cmp_greater_equal(space.available, needed))
-    return absl::OkStatus();
-  const std::vector<Receipt> leftovers = workspace.Leftovers();
-  return absl::ResourceExhaustedError(absl::StrCat(
-      shown.native(), ": the output needs ", needed, " bytes, and ", space.available, " are free",
-      leftovers.empty() ? ""
-                        : absl::StrCat("; another job's finished files are in ",
-                                       leftovers[0].file.parent_path().parent_path().native())));
-}
+  absl::Status Check(const Manifest& outline) const override {
+    absl::Status status = target_.Check(outline, options_);
+    if (status.ok()) status = target_.CheckRoom(outline.bytes - workspace_.UsedBytesOfAnyJob());
+    // Parts have published some job here, or have begun to. It may be this one.
+    return ReadMark().is_null() ? status : absl::OkStatus();
+  }
 
-// Gives the copy ordinary permissions, where a cache's files may be read-only.
-absl::Status AddCopy(const Workspace& workspace, const std::string& name, const Model& model) {
-  QD_ASSIGN_OR_RETURN(const File source, model.open(model.path / name));
-  QD_ASSIGN_OR_RETURN(const File copy, File::Create(workspace.StartFile(name)));
-  QD_RETURN_IF_ERROR(CopyFile(source, copy));
-  return workspace.Commit(copy, name);
-}
+  absl::StatusOr<bool> IsPublished(const Manifest& manifest) const override {
+    const Json mark = ReadMark();
+    if (Member(mark, "contents") != manifest.contents) return false;
+    const Json& digests = Member(mark, "files");
+    std::error_code error;
+    for (fs::directory_iterator entry(target_.real(), error), end; entry != end;
+         entry.increment(error)) {
+      const std::string name = entry->path().filename();
+      if (IsOwnFile(name) && !digests.contains(name)) return false;
+    }
+    std::vector<std::pair<std::string, std::string>> files;
+    for (const auto& [name, digest] : digests.items()) files.emplace_back(name, Text(digest));
+    return ThreadPool(std::min(AvailableCores(), 16))
+        .ForUntilError(std::ssize(files),
+                       [&](int64_t i) {
+                         const bool same = DigestOf(target_.real() / files[i].first).value_or("") ==
+                                           files[i].second;
+                         return same ? absl::OkStatus() : absl::DataLossError("");
+                       })
+        .ok();
+  }
 
-absl::Status AddText(const Workspace& workspace, std::string_view name, std::string_view text) {
-  QD_ASSIGN_OR_RETURN(const File file, File::Create(workspace.StartFile(std::string(name))));
-  QD_RETURN_IF_ERROR(file.Write(0, std::ssize(text), text.data()));
-  return workspace.Commit(file, std::string(name));
-}
+  absl::Status Begin(const Manifest& manifest) override {
+    QD_RETURN_IF_ERROR(target_.Check(manifest, options_));
+    QD_RETURN_IF_ERROR(About(target_.shown(), workspace_.Open(manifest.job, options_.in_parts,
+                                                              target_.ModeForWorkspace())));
+    if (workspace_.RemoveOtherReleases())
+      options_.warn("another release of quantd began this job, so all of it is done again");
+    // Parts that disagree would each wait for files that never come.
+    const bool rival = options_.in_parts && workspace_.HasRival();
+    if (rival && !options_.overwrite && !workspace_.HasFinishedFiles()) {
+      workspace_.Remove();
+      return HasAnotherJob(target_.destination());
+    }
+    manifest_ = &manifest;
+    for (const Entry& entry : manifest.weights) workspace_.Adopt(entry.name, entry.fingerprint);
+    // Otherwise other jobs' files stay until this one is published, in case it is the slip.
+    if (rival && options_.overwrite) DiscardOthers();
+    return target_.CheckRoom(manifest.bytes - workspace_.UsedBytes());
+  }
+
+  std::string DataRoot() const override { return workspace_.folder(); }
+  File TakeTurn(const Entry& entry) const override { return workspace_.TakeTurn(entry.name); }
+
+  absl::StatusOr<std::optional<Json>> Finished(const Entry& entry) const override {
+    std::optional<Receipt> receipt = workspace_.Finished(entry.name, entry.fingerprint);
+    return receipt ? std::optional<Json>(std::in_place, std::move(receipt->results)) : std::nullopt;
+  }
+
+  absl::StatusOr<std::shared_ptr<const File>> Start(const Entry& entry) const override {
+    QD_ASSIGN_OR_RETURN(File file, File::Create(workspace_.StartFile(entry.name), entry.mode));
+    return std::shared_ptr<const File>(new File(std::move(file)), [](const File* started) {
+      unlink(started->path().c_str());
+      delete started;
+    });
+  }
+
+  absl::Status Commit(const Entry& entry, const File& file, const Json& results,
+                      const std::function<absl::Status()>& /*go_on*/) override {
+    Receipt receipt{entry.fingerprint, results};
+    // For the mark. Each part hashes its own files, while they are in its cache.
+    if (options_.in_parts) {
+      QD_ASSIGN_OR_RETURN(receipt.digest, Digest(file));
+    }
+    return workspace_.Commit(file, entry.name, receipt);
+  }
+
+  absl::StatusOr<bool> Publish(const std::function<absl::Status()>& go_on) override {
+    File turn = workspace_.TakeTurn("output");
+    QD_ASSIGN_OR_RETURN(const bool done, IsPublished(*manifest_));
+    if (!done) {
+      if (options_.in_parts) QD_RETURN_IF_ERROR(workspace_.Claim());
+      QD_RETURN_IF_ERROR(PublishClaimed(go_on));
+      DiscardOthers();
+    }
+    turn = File();
+    workspace_.Remove();
+    return !done;
+  }
+
+  bool Abandon(bool rerun_may_help) override {
+    if (manifest_ == nullptr) return false;
+    const auto deadline = std::chrono::steady_clock::now() + kPublishing;
+    while (options_.in_parts && !workspace_.HasFinishedFiles() && workspace_.ClaimedByAnother() &&
+           std::chrono::steady_clock::now() < deadline)
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    const bool finished = workspace_.HasFinishedFiles();
+    if (options_.in_parts || (rerun_may_help && finished)) return finished;
+    workspace_.Remove();
+    return false;
+  }
+
+  void Discard(const Manifest& /*manifest*/) override { workspace_.Remove(); }
+
+ private:
+  // What the parts of a job leave beside their output, so that one that is run again knows it.
+  Json ReadMark() const {
+    if (!options_.in_parts) return {};
+    Json mark = ParseJsonObject(ReadFile(target_.Hidden(".done"), kMaxHeaderBytes).value_or(""))
+                    .value_or(Json());
+    return Member(mark, "version") == kMarkVersion ? mark : Json();
+  }
+
+  absl::Status WriteMark(Json digests) const {
+    for (const auto& [name, digest] : digests.items()) {
+      if (!Text(digest).empty()) continue;
+      QD_ASSIGN_OR_RETURN(digest, DigestOf(workspace_.output() / name));
+    }
+    return ReplaceFile(target_.Hidden(".done"), Dump(Json{{"version", kMarkVersion},
+                                                          {"contents", manifest_->contents},
+                                                          {"files", digests}}));
+  }
+
+  absl::Status PublishClaimed(const std::function<absl::Status()>& go_on) {
+    Json digests = Json::object();
+    for (const Entry& entry : manifest_->others) {
+      QD_ASSIGN_OR_RETURN(const File from, entry.open());
+      QD_ASSIGN_OR_RETURN(const auto to, Start(entry));
+      QD_RETURN_IF_ERROR(CopyFile(from, *to, go_on));
+      QD_RETURN_IF_ERROR(workspace_.Commit(*to, entry.name));
+      digests[entry.name] = "";
+    }
+    // A late part may have made the folder anew, and empty, since the files were seen.
+    for (const Entry& entry : manifest_->weights) {
+      const std::optional<Receipt> receipt = workspace_.Finished(entry.name, entry.fingerprint);
+      if (!receipt) return LostAFinishedFile();
+      digests[entry.name] = receipt->digest;
+    }
+    workspace_.RemoveOutputsBut([&](const std::string& name) { return digests.contains(name); });
+    // Files may have been put there since the job began.
+    QD_RETURN_IF_ERROR(target_.Check(*manifest_, options_));
+    if (options_.in_parts) QD_RETURN_IF_ERROR(WriteMark(std::move(digests)));
+    return target_.Receive(workspace_.output(), *manifest_, options_);
+  }
+
+  void DiscardOthers() const {
+    if (workspace_.RemoveOthers())
+      options_.warn("discarded the finished files of a job with another source or other options");
+  }
+
+  const OutputOptions options_;
+  const TargetPath target_;
+  Workspace workspace_;
+  // Null until it has begun.
+  const Manifest* manifest_ = nullptr;
+};
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Destination>> Destination::Prepare(const fs::path& path,
-                                                                  const Model& source,
-                                                                  const Plan& plan,
-                                                                  const Options& options) try {
-  std::unique_ptr<Destination> self(new Destination());
-  self->options_ = options;
-  self->target_ = TargetPath(path);
-  self->refusal_ = self->CheckPath(source, plan);
-  if (self->PublishedByAPart()) return self;
-  if (!self->PublishedByOldParts()) QD_RETURN_IF_ERROR(self->refusal_);
-  QD_RETURN_IF_ERROR(self->Open(plan));
-  return self;
-} catch (const fs::filesystem_error& error) {
-  return ErrnoStatus(error.code().value(), path);
-}
-
-absl::Status Destination::Open(const Plan& plan) {
-  const std::string& shown = target_.shown.native();
-  QD_ASSIGN_OR_RETURN(workspace_, About(shown, Workspace::Open(Hidden(""), options_.job,
-                                                               options_.part.has_value())));
-  absl::Status status =
-      PublishedByOldParts() ? absl::OkStatus() : CheckRoom(shown, workspace_, plan);
-  // Parts that disagree would each wait for files that never come.
-  if (options_.part && !options_.overwrite && !workspace_.HasFinishedFiles() &&
-      HasRival(workspace_)) {
-    workspace_.Remove();
-    return Invalid(shown,
-                   " has unfinished parts of a job with another source or other options; give "
-                   "--overwrite to discard them");
-  }
-  if (!status.ok()) Abandon(true);
-  return status;
-}
-
-absl::Status Destination::Check(const fs::path& path, const Model& source, const Plan& plan,
-                                bool overwrite) try {
-  return TargetPath(path).Check(source, plan.is_folder, overwrite);
-} catch (const fs::filesystem_error& error) {
-  return ErrnoStatus(error.code().value(), path);
-}
-
-// A job that was cut off while it filled the folder may go on.
-absl::Status Destination::CheckPath(const Model& source, const Plan& plan) const try {
-  return target_.Check(source, plan.is_folder,
-                       options_.overwrite || fs::exists(Hidden(".filling")));
-} catch (const fs::filesystem_error& error) {
-  return ErrnoStatus(error.code().value(), target_.shown);
-}
-
-fs::path Destination::Hidden(std::string_view ending) const {
-  // A mount point has another name on each host.
-  return absl::StrCat(
-      Workspace::Prefix(target_.Home(), target_.in_place ? "." : target_.real).native(), ending);
-}
-
-// Ties this job to one writing of a folder's weights, so that it is void once they change.
-Json Destination::Mark(const fs::path& folder) const {
-  Json files = Json::object();
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; entry != end; entry.increment(error)) {
-    const std::string name = entry->path().filename();
-    if (IsOwnFile(name)) files[name] = Stamp(entry->path());
-  }
-  return {{"version", kMarkVersion}, {"job", options_.job}, {"files", files}};
-}
-
-Json Destination::ReadMark() const {
-  if (!options_.part) return {};
-  return ParseJsonObject(ReadFile(Hidden(".done"), kMaxHeaderBytes).value_or("")).value_or(Json());
-}
-
-bool Destination::PublishedByAPart() const {
-  const Json mark = ReadMark();
-  return !mark.is_null() && mark == Mark(target_.real);
-}
-
-std::optional<fs::path> Destination::PublishedByOldParts() const {
-  const Json mark = ReadMark();
-  if (Member(mark, "version") != 1 || Member(mark, "files") != Mark(target_.real).at("files"))
-    return std::nullopt;
-  return target_.real;
-}
-
-absl::Status Destination::SettleOldParts(bool same_job) {
-  return same_job ? ReplaceFile(Hidden(".done"), Dump(Mark(target_.real))) : refusal_;
-}
-
-void Destination::DiscardIfTold() {
-  if (options_.part && options_.overwrite && HasRival(workspace_)) DiscardOthers();
-}
-
-void Destination::DiscardOthers() {
-  // One that has been adopted has a second link.
-  std::error_code ignored;
-  for (const Receipt& other : workspace_.Leftovers(/*of_other_jobs=*/true))
-    discarded_ |= fs::hard_link_count(other.file, ignored) == 1;
-  workspace_.RemoveOthers();
-}
-
-absl::Status Destination::Complete(const Plan& plan, const Model& source) const {
-  const OtherFiles others(plan, source);
-  for (const std::string& name : others.copies)
-    QD_RETURN_IF_ERROR(AddCopy(workspace_, name, source));
-  for (const auto& [name, text] : others.texts) QD_RETURN_IF_ERROR(AddText(workspace_, name, text));
-  return absl::OkStatus();
-}
-
-absl::Status Destination::Replace(bool is_folder) const {
-  const fs::path& target = target_.real;
-  const fs::path finished =
-      is_folder ? workspace_.output() : workspace_.output() / OutputName(0, 1);
-  if (struct stat was{}; stat(target.c_str(), &was) == 0) {
-    // Only a member of the group may give it.
-    std::ignore = chown(finished.c_str(), static_cast<uid_t>(-1), was.st_gid);
-    std::ignore = chmod(finished.c_str(), was.st_mode & 07777);
-  }
-  const fs::path old = workspace_.folder() / "old";
-  // rename replaces a file or an empty folder, and refuses a folder with anything in it.
-  const bool set_aside =
-      is_folder && options_.overwrite && std::rename(target.c_str(), old.c_str()) == 0;
-  if (std::rename(finished.c_str(), target.c_str()) == 0) return SyncFolder(target.parent_path());
-  absl::Status status = ErrnoStatus(errno, target);
-  if (!set_aside || std::rename(old.c_str(), target.c_str()) == 0) return status;
-  return absl::InternalError(
-      absl::StrCat(status.message(), "; what was there is now in ", old.native()));
-}
-
-// No loader takes a folder that has no config, so that goes first and comes last.
-absl::Status Destination::Fill() const try {
-  const fs::path &target = target_.real, output = workspace_.output();
-  QD_RETURN_IF_ERROR(ReplaceFile(Hidden(".filling"), ""));
-  fs::remove(target / kConfigName);
-  for (const fs::directory_entry& entry : fs::directory_iterator(target)) {
-    if (IsOwnFile(entry.path().filename().native())) fs::remove(entry);
-  }
-  std::vector<fs::path> names;
-  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(output)) {
-    if (!entry.is_directory()) names.push_back(entry.path().lexically_relative(output));
-  }
-  std::ranges::stable_partition(names, [](const fs::path& name) { return name != kConfigName; });
-  for (const fs::path& name : names) {
-    fs::create_directories((target / name).parent_path());
-    fs::remove(target / name);
-    // With a link, a rerun still finds the file finished.
-    if (link((output / name).c_str(), (target / name).c_str()) != 0)
-      fs::rename(output / name, target / name);
-  }
-  QD_RETURN_IF_ERROR(SyncFolder(target));
-  fs::remove(Hidden(".filling"));
-  return absl::OkStatus();
-} catch (const fs::filesystem_error& error) {
-  return ErrnoStatus(error.code().value(), error.path1());
-}
-
-absl::Status Destination::PublishClaimed(const Plan& plan, const Model& source) {
-  // A late part may have made the folder anew, and empty, since the files were seen.
-  for (size_t i = 0, count = plan.Files().size(); i < count; ++i) {
-    if (Stamp(workspace_.output() / OutputName(i, count)).empty())
-      return absl::AbortedError("a finished file was changed or removed before the job ended");
-  }
-  if (plan.is_folder) QD_RETURN_IF_ERROR(Complete(plan, source));
-  QD_RETURN_IF_ERROR(SyncFolder(workspace_.output()));
-  // Files may have been put there since the job began.
-  QD_RETURN_IF_ERROR(CheckPath(source, plan));
-  if (options_.part)
-    QD_RETURN_IF_ERROR(ReplaceFile(Hidden(".done"), Dump(Mark(workspace_.output()))));
-  return target_.in_place ? Fill() : Replace(plan.is_folder);
-}
-
-absl::StatusOr<bool> Destination::Publish(const Plan& plan, const Model& source) {
-  File turn = workspace_.TakeTurn("output");
-  const bool first = !PublishedByAPart();
-  if (first) {
-    if (options_.part) QD_RETURN_IF_ERROR(workspace_.Claim());
-    QD_RETURN_IF_ERROR(PublishClaimed(plan, source));
-    DiscardOthers();
-  }
-  turn = File();
-  workspace_.Remove();
-  return first;
-}
-
-bool Destination::Abandon(bool rerun_may_help) {
-  const auto deadline = std::chrono::steady_clock::now() + kPublishing;
-  while (options_.part && !workspace_.HasFinishedFiles() && workspace_.ClaimedByAnother() &&
-         !PublishedByAPart() && std::chrono::steady_clock::now() < deadline)
-    std::this_thread::sleep_for(std::chrono::milliseconds(20));
-  const bool finished = workspace_.HasFinishedFiles();
-  const bool in_use = options_.part && !PublishedByOldParts();
-  if (!PublishedByAPart() && (in_use || (rerun_may_help && finished))) return finished;
-  workspace_.Remove();
-  return false;
+std::unique_ptr<Output> NewFolderOutput(const Location& destination, const OutputOptions& options) {
+  return std::make_unique<FolderOutput>(destination, options);
 }
 
 }  // namespace quantd

@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "base/source_fault.h"
-#include "client/checkpoint/steps/scan.h"
 #include "client/checkpoint/output/copy.h"
+#include "client/checkpoint/steps/scan.h"
 
 namespace quantd {
 namespace {

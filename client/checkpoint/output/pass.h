@@ -3,7 +3,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/checkpoint/output/output_file.h"
-#include "client/checkpoint/output/receipt.h"
+#include "client/checkpoint/output/step_result.h"
 #include "client/client.h"
 
 namespace quantd {

@@ -7,10 +7,10 @@
 #include <utility>
 
 #include "base/source_fault.h"
-#include "client/checkpoint/steps/scan.h"
 #include "client/checkpoint/calibration/statistics.h"
 #include "client/checkpoint/output/copy.h"
 #include "client/checkpoint/output/pass.h"
+#include "client/checkpoint/steps/scan.h"
 
 namespace quantd {
 namespace {
@@ -21,8 +21,8 @@ constexpr int64_t kRoundBytes = 512 << 20;
 
 bool UsesAmax(const Step& step) { return step.Quantizes() && step.cast()->NeedsAmaxPass(); }
 
-Place PlaceOf(const InFile& file, const Layout& layout) {
-  return {file, layout.pitch, layout.transposed_rows};
+Place PlaceOf(const InFile& file, const Strides& strides) {
+  return {file, strides.pitch, strides.transposed_rows};
 }
 
 // A round runs on, by up to its own size, to the end of the fused sets that it has begun.
@@ -60,8 +60,8 @@ absl::StatusOr<std::vector<std::shared_ptr<void>>> HoldInputs(std::span<const St
     for (const SourceTensor& tensor : step.Read()) {
       int64_t bytes = tensor->bytes;
       // A matrix of a stack that has inputs first is a part of each of the stored rows.
-      if (wide != nullptr && wide->tensor.entry == tensor.entry && wide->layout.pitch > 0)
-        bytes = (tensor->shape[1] - 1) * wide->layout.pitch + bytes / tensor->shape[1];
+      if (wide != nullptr && wide->tensor.entry == tensor.entry && wide->strides.pitch > 0)
+        bytes = (tensor->shape[1] - 1) * wide->strides.pitch + bytes / tensor->shape[1];
       if (const Remote* remote = tensor.shard->file.remote())
         ranges[remote].push_back({tensor->offset, tensor->offset + bytes});
     }
@@ -97,7 +97,7 @@ struct Pipeline::Sink {
     const auto* quantize = step.As<Quantize>();
     if (quantize == nullptr) {
       const WideOutput& to = step.wide_output();
-      job.places[kValues] = PlaceOf(Locate(to.tensor, to.offset), to.layout);
+      job.places[kValues] = PlaceOf(Locate(to.tensor, to.offset), to.strides);
       return;
     }
     for (const Part part : kParts) {
@@ -150,7 +150,7 @@ absl::StatusOr<Job> Pipeline::Reading(const Step& step, const Cast& cast, Scales
   const auto* quantize = step.As<Quantize>();
   const WideInput* wide = quantize == nullptr ? nullptr : std::get_if<WideInput>(&quantize->from);
   if (const auto* compare = step.As<Compare>()) wide = &compare->original;
-  if (wide != nullptr) job.places[kValues] = PlaceOf(Locate(wide->tensor), wide->layout);
+  if (wide != nullptr) job.places[kValues] = PlaceOf(Locate(wide->tensor), wide->strides);
   if (cast.kernel.calibrated) {
     QD_ASSIGN_OR_RETURN(InputStatistics statistics, Read(*quantize->statistics));
     job.statistics = std::make_shared<InputStatistics>(std::move(statistics));
@@ -179,10 +179,11 @@ bool Pipeline::HasPartnerOutside(const Step& step, std::span<const Step> steps) 
 
 // A partner that is not among `steps` is read too.
 absl::StatusOr<std::map<const Step*, float>> Pipeline::FindAmaxes(
-    std::span<const Step> steps, const std::function<bool(const Step&)>& wanted) const {
+    std::span<const Step> steps) const {
   std::set<const Step*> members;
   for (const Step& step : steps) {
-    if (!UsesAmax(step) || (wanted && !wanted(step)) || !members.insert(&step).second) continue;
+    if (!UsesAmax(step) || !HasPartnerOutside(step, steps) || !members.insert(&step).second)
+      continue;
     for (auto [member, end] = sets_.equal_range(step.fused_set()); member != end; ++member)
       members.insert(member->second);
   }
@@ -208,9 +209,7 @@ absl::StatusOr<std::map<const Step*, float>> Pipeline::FindAmaxes(
 
 absl::Status Pipeline::CastAll(std::span<const Step> steps, const Sink& sink,
                                std::span<StepResult> results) const {
-  QD_ASSIGN_OR_RETURN(const auto amaxes, FindAmaxes(steps, [&](const Step& step) {
-                        return HasPartnerOutside(step, steps);
-                      }));
+  QD_ASSIGN_OR_RETURN(const auto amaxes, FindAmaxes(steps));
   std::vector<Job> jobs;
   std::vector<Scales> scales(steps.size());
   for (size_t i = 0; i < steps.size(); ++i) {

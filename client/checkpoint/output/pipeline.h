@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/checkpoint/steps/plan.h"
 #include "client/checkpoint/output/output_file.h"
-#include "client/checkpoint/output/workspace.h"
+#include "client/checkpoint/output/step_result.h"
+#include "client/checkpoint/steps/plan.h"
 #include "client/client.h"
 
 namespace quantd {
@@ -31,10 +31,6 @@ class Pipeline {
                                                 const OutputFile& output, bool shared) const;
   // Writes nothing. Every step is a quantize or a comparison.
   absl::StatusOr<std::vector<CastError>> Measure() const;
-  // Gives each of these steps of the plan that needs one, and is `wanted`, the amax of its fused
-  // set, or else its own.
-  absl::StatusOr<std::map<const Step*, float>> FindAmaxes(
-      std::span<const Step> steps, const std::function<bool(const Step&)>& wanted = nullptr) const;
 
  private:
   struct Sink;
@@ -46,6 +42,8 @@ class Pipeline {
                           std::map<std::string_view, StepResult*>& suspects) const;
   absl::Status CastAll(std::span<const Step> steps, const Sink& sink,
                        std::span<StepResult> results) const;
+  // Gives each of these steps that has a partner outside them the amax of its fused set.
+  absl::StatusOr<std::map<const Step*, float>> FindAmaxes(std::span<const Step> steps) const;
   bool HasPartnerOutside(const Step& step, std::span<const Step> steps) const;
   absl::StatusOr<bool> MayOverflow(const Dequantize& dequantize) const;
   InFile Locate(const SourceTensor& tensor) const;

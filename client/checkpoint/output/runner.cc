@@ -1,20 +1,21 @@
 #include "client/checkpoint/output/runner.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
+#include <map>
+#include <numeric>
 
-#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_join.h"
+#include "base/source_fault.h"
 #include "base/status_macros.h"
-#include "client/checkpoint/steps/fingerprint.h"
-#include "client/checkpoint/output/sample.h"
+#include "client/checkpoint/output/pipeline.h"
 
 namespace quantd {
 namespace {
 
 // How often a file is started afresh for daemons that come and go.
 constexpr int kMaxTries = 8;
+constexpr int kReceiptsAtOnce = 8;
 
 // Writers of one file take turns, so it takes many files to fill fast storage. An interruption
 // loses those that are open.
@@ -23,156 +24,188 @@ int FilesAtOnce(const Client& client) {
                   2 * static_cast<int>(client.fleet().connections().size()));
 }
 
-// No other file can have the probe's path, which has a random part.
-absl::StatusOr<bool> SharesFolder(const Client& client, const Workspace& workspace) {
-  QD_ASSIGN_OR_RETURN(const File probe, File::Create(workspace.StartFile(UniqueSuffix())));
-  const bool shared = client.Shares({.file = &probe}, true);
-  unlink(probe.path().c_str());
-  return shared;
+std::string DescribeDevices(const Client& client) {
+  std::map<std::string, int> counts;
+  for (const auto& connection : client.fleet().connections()) {
+    const std::string& reason = connection->info().cpu_reason();
+    for (const v1::Device& device : connection->info().devices()) {
+      ++counts[device.is_gpu() ? device.model()
+                               : absl::StrCat("CPU (", device.model(), ")",
+                                              reason.empty() ? "" : ", because ", reason)];
+    }
+  }
+  return absl::StrJoin(counts, "; ", [](std::string* out, const auto& entry) {
+    absl::StrAppend(out, entry.first, entry.second > 1 ? absl::StrCat(" x", entry.second) : "");
+  });
 }
+
+class Runner {
+ public:
+  Runner(const Plan& plan, const Model& source, const Manifest& manifest, JobPart part,
+         Output& output, Observer& observer)
+      : plan_(plan),
+        source_(source),
+        manifest_(manifest),
+        part_(part),
+        output_(output),
+        observer_(observer),
+        files_(plan.Files()) {
+    written.results.resize(plan.steps.size());
+  }
+
+  absl::Status Run(const Resources& resources) {
+    QD_RETURN_IF_ERROR(output_.Begin(manifest_));
+    const std::vector<size_t> own = part_.FilesOf(files_);
+    QD_ASSIGN_OR_RETURN(const std::vector<size_t> waiting, Unfinished(own));
+    written.resumed_files = std::ssize(own) - std::ssize(waiting);
+    QD_RETURN_IF_ERROR(WriteFiles(waiting, resources));
+    written.written_files = std::ssize(waiting);
+
+    std::vector<size_t> all(files_.size());
+    std::iota(all.begin(), all.end(), 0);
+    QD_ASSIGN_OR_RETURN(const std::vector<size_t> missing, Unfinished(all));
+    if (std::ranges::find_first_of(missing, own) != missing.end()) return LostAFinishedFile();
+    if (!missing.empty()) return absl::OkStatus();
+    BeginStage(observer_, v1::JobStage::KIND_PUBLISH);
+    for (const auto& shard : source_.shards) QD_RETURN_IF_ERROR(shard->CheckUnchanged());
+    QD_ASSIGN_OR_RETURN(written.published, output_.Publish([&] { return GoOn(observer_); }));
+    written.complete = true;
+    return absl::OkStatus();
+  }
+
+  Written written;
+
+ private:
+  // Takes the file's results from its receipt, if it has one.
+  absl::StatusOr<bool> Collect(size_t file) {
+    QD_ASSIGN_OR_RETURN(const std::optional<Json> receipt,
+                        output_.Finished(manifest_.weights[file]));
+    const auto results = receipt ? ResultsFromJson(*receipt) : std::nullopt;
+    if (!results || results->size() != files_[file].size()) return false;
+    std::ranges::copy(*results,
+                      written.results.begin() + (files_[file].data() - plan_.steps.data()));
+    return true;
+  }
+
+  absl::StatusOr<std::vector<size_t>> Unfinished(std::vector<size_t> files) {
+    std::vector<char> finished(files_.size());
+    QD_RETURN_IF_ERROR(ThreadPool(kReceiptsAtOnce)
+                           .ForUntilError(std::ssize(files), [&](int64_t i) -> absl::Status {
+                             QD_ASSIGN_OR_RETURN(finished[files[i]], Collect(files[i]));
+                             return absl::OkStatus();
+                           }));
+    std::erase_if(files, [&](size_t file) { return finished[file]; });
+    return files;
+  }
+
+  absl::Status WriteFiles(const std::vector<size_t>& waiting, const Resources& resources) {
+    std::vector<std::string> roots = plan_.ReadOnlyRoots();
+    const std::string root = output_.DataRoot();
+    if (!root.empty()) roots.push_back(root);
+    QD_ASSIGN_OR_RETURN(const std::shared_ptr<const Client> client, resources.connect(roots));
+    written.devices = DescribeDevices(*client);
+    int64_t bytes = 0;
+    for (const size_t file : waiting) bytes += WorkBytes(files_[file]);
+    const Client::Progress counting = BeginStage(observer_, v1::JobStage::KIND_WRITE, bytes);
+    // One file's failure stops the others.
+    std::atomic<bool> failed = false;
+    const Client::Progress progress = [&](int64_t more) {
+      return failed ? absl::CancelledError() : counting(more);
+    };
+    const Pipeline pipeline(plan_, *client, progress);
+    written.shared_input = pipeline.shared_input();
+    if (!root.empty()) {
+      // No other file can have the probe's path, which has a random part.
+      QD_ASSIGN_OR_RETURN(const auto probe, output_.Start({UniqueSuffix()}));
+      written.shared_output = client->Shares({.file = probe.get()}, true);
+    }
+    return ThreadPool(std::min(FilesAtOnce(*client), output_.MostFilesAtOnce()))
+        .ForUntilError(std::ssize(waiting), [&](int64_t i) {
+          const absl::Status status =
+              failed ? absl::OkStatus() : WriteFile(waiting[i], pipeline, *client, progress);
+          return !status.ok() && !failed.exchange(true) ? status : absl::OkStatus();
+        });
+  }
+
+  absl::Status WriteFile(size_t file, const Pipeline& pipeline, const Client& client,
+                         const Client::Progress& progress) {
+    const Manifest::Entry& entry = manifest_.weights[file];
+    // The same part may be running twice.
+    const File turn = output_.TakeTurn(entry);
+    QD_ASSIGN_OR_RETURN(const bool finished, Collect(file));
+    if (finished) return absl::OkStatus();
+    for (int tries = 0; tries < kMaxTries; ++tries) {
+      const int64_t losses = client.fleet().losses();
+      QD_ASSIGN_OR_RETURN(const auto started, output_.Start(entry));
+      QD_ASSIGN_OR_RETURN(const OutputFile output,
+                          OutputFile::Create(*started, plan_, files_[file]));
+      QD_ASSIGN_OR_RETURN(const std::vector<StepResult> results,
+                          pipeline.Write(files_[file], output, written.shared_output));
+      // A daemon that was cut off may yet write to this file, at any time.
+      if (written.shared_output && client.fleet().losses() != losses) continue;
+      // Each read of a remote file has checked it.
+      for (const auto& shard : source_.shards) {
+        if (shard->file.remote() == nullptr) QD_RETURN_IF_ERROR(shard->CheckUnchanged());
+      }
+      return output_.Commit(entry, *started, ResultsAsJson(results), [&] { return progress(0); });
+    }
+    return absl::UnavailableError(
+        absl::StrCat("a daemon was lost in each of ", kMaxTries, " tries at ", entry.name));
+  }
+
+  const Plan& plan_;
+  const Model& source_;
+  const Manifest& manifest_;
+  const JobPart part_;
+  Output& output_;
+  Observer& observer_;
+  const std::vector<std::span<const Step>> files_;
+};
 
 }  // namespace
 
-Runner::Runner(const Plan& plan, const Model& source, Destination& destination)
-    : plan_(plan),
-      source_(source),
-      destination_(destination),
-      fingerprints_(Fingerprints(plan).files),
-      files_(plan.Files()),
-      waiting_(destination.part().FilesOf(files_)) {
-  outcome_.results.resize(plan.steps.size());
-  AdoptLeftovers();
-  outcome_.resumed_files =
-      static_cast<int64_t>(std::erase_if(waiting_, [&](size_t file) { return Collect(file); }));
-}
-
-// A file that cannot be adopted is written again.
-void Runner::AdoptLeftovers() {
-  const Workspace& workspace = destination_.workspace();
-  for (Receipt& leftover : workspace.Leftovers()) {
-    const size_t file =
-        std::ranges::find(fingerprints_, leftover.fingerprint) - fingerprints_.begin();
-    const std::string name = OutputName(file, files_.size());
-    if (leftover.fingerprint.empty()) {
-      old_files_.push_back(std::move(leftover));
-    } else if (file < files_.size() && leftover.file.filename() == name && !Collect(file)) {
-      workspace.Adopt(leftover, name, fingerprints_[file]).IgnoreError();
+absl::StatusOr<Written> WritePlan(const Plan& plan, const Model& source,
+                                  std::optional<JobPart> part, Output& output,
+                                  const Resources& resources, Observer& observer) {
+  QD_ASSIGN_OR_RETURN(const Manifest manifest, Manifest::Of(plan, source));
+  Runner runner(plan, source, manifest, part.value_or(JobPart{}), output, observer);
+  Written& written = runner.written;
+  // A part may be run again at any time.
+  QD_ASSIGN_OR_RETURN(written.complete, part ? output.IsPublished(manifest) : false);
+  if (!written.complete) {
+    absl::Status status = runner.Run(resources);
+    if (written.complete) return written;
+    if (!status.ok() && observer.ShouldStop()) status = GoOn(observer);
+    const bool kept = !status.ok() && output.Abandon(!IsSourceFault(status));
+    // Another run of this job may have published it, and cleared up, at any point of that.
+    written.complete =
+        (part || absl::IsAborted(status)) && output.IsPublished(manifest).value_or(false);
+    if (!written.complete && status.ok()) return written;
+    if (!written.complete) {
+      return !kept ? status
+                   : Appending(status, absl::IsInvalidArgument(status)
+                                           ? "; the finished files are kept for a rerun"
+                                           : "; the same command resumes from the finished files");
     }
   }
-  destination_.DiscardIfTold();
+  output.Discard(manifest);
+  return written;
 }
 
-absl::StatusOr<bool> Runner::Holds(const std::filesystem::path& path, size_t file,
-                                   const Pipeline& pipeline) const {
-  return MatchesSample(path, plan_, files_[file], pipeline,
-                       destination_.workspace().StartFile(UniqueSuffix()));
-}
-
-absl::StatusOr<bool> Runner::AdoptOldFile(size_t file, const Pipeline& pipeline) {
-  if (old_files_.empty()) return false;
-  const std::string header = OutputFile::HeaderOf(plan_, files_[file]);
-  for (const Receipt& old : old_files_) {
-    if (old.results.size() != files_[file].size() || !HasHeader(old.file, header)) continue;
-    QD_ASSIGN_OR_RETURN(const bool right, Holds(old.file, file, pipeline));
-    if (!right) continue;
-    QD_RETURN_IF_ERROR(
-        destination_.workspace().Adopt(old, OutputName(file, files_.size()), fingerprints_[file]));
-    ++adopted_;
-    return true;
-  }
-  return false;
-}
-
-absl::StatusOr<bool> Runner::WasPublishedByOldParts(const Pipeline& pipeline) {
-  const std::optional<std::filesystem::path> folder = destination_.PublishedByOldParts();
-  if (!folder) return false;
-  bool same = true;
-  for (size_t file = 0; file < files_.size() && same; ++file) {
-    const std::filesystem::path path = *folder / OutputName(file, files_.size());
-    same = HasHeader(path, OutputFile::HeaderOf(plan_, files_[file]));
-    if (same) {
-      QD_ASSIGN_OR_RETURN(same, Holds(path, file, pipeline));
-    }
-  }
-  QD_RETURN_IF_ERROR(destination_.SettleOldParts(same));
-  return same;
-}
-
-bool Runner::Collect(size_t file) {
-  const auto results =
-      destination_.workspace().Finished(OutputName(file, files_.size()), fingerprints_[file]);
-  if (!results || results->size() != files_[file].size()) return false;
-  std::ranges::copy(*results,
-                    outcome_.results.begin() + (files_[file].data() - plan_.steps.data()));
-  return true;
-}
-
-int64_t Runner::WorkLeft() const {
-  int64_t bytes = 0;
-  for (const size_t file : waiting_) bytes += WorkBytes(files_[file]);
-  return bytes;
-}
-
-absl::Status Runner::WriteFile(size_t file, const Pipeline& pipeline, const Client& client) {
-  const Workspace& workspace = destination_.workspace();
-  const std::string name = OutputName(file, files_.size());
-  // The same part may be running twice.
-  const File turn = workspace.TakeTurn(name);
-  if (Collect(file)) return absl::OkStatus();
-  QD_ASSIGN_OR_RETURN(const bool adopted, AdoptOldFile(file, pipeline));
-  if (adopted) return absl::OkStatus();
-  for (int tries = 0; tries < kMaxTries; ++tries) {
-    const int64_t losses = client.fleet().losses();
-    const std::filesystem::path path = workspace.StartFile(name);
-    const absl::Cleanup discard = [&] { unlink(path.c_str()); };
-    QD_ASSIGN_OR_RETURN(const OutputFile output, OutputFile::Create(path, plan_, files_[file]));
-    QD_ASSIGN_OR_RETURN(const std::vector<StepResult> results,
-                        pipeline.Write(files_[file], output, outcome_.shared_output));
-    // A daemon that was cut off may yet write to this file, at any time.
-    if (outcome_.shared_output && client.fleet().losses() != losses) continue;
-    for (const auto& shard : source_.shards) QD_RETURN_IF_ERROR(shard->CheckUnchanged());
-    QD_RETURN_IF_ERROR(workspace.Commit(output.file(), name, fingerprints_[file], results));
-    std::ranges::copy(results,
-                      outcome_.results.begin() + (files_[file].data() - plan_.steps.data()));
-    return absl::OkStatus();
-  }
-  return absl::UnavailableError(
-      absl::StrCat("a daemon was lost in each of ", kMaxTries, " tries at ", name));
-}
-
-absl::StatusOr<Outcome> Runner::Run(const Client& client, const Client::Progress& progress) {
-  // One file's failure stops the others.
-  std::atomic<bool> failed = false;
-  const Pipeline pipeline(plan_, client, [&](int64_t bytes) {
-    return failed ? absl::CancelledError() : progress(bytes);
-  });
-  outcome_.shared_input = pipeline.shared_input();
-  QD_ASSIGN_OR_RETURN(outcome_.shared_output, SharesFolder(client, destination_.workspace()));
-  QD_ASSIGN_OR_RETURN(const bool done, WasPublishedByOldParts(pipeline));
-  if (done) return absl::AlreadyExistsError("");
-  QD_RETURN_IF_ERROR(
-      ThreadPool(FilesAtOnce(client)).ForUntilError(std::ssize(waiting_), [&](int64_t i) {
-        const absl::Status status =
-            failed ? absl::OkStatus() : WriteFile(waiting_[i], pipeline, client);
-        return !status.ok() && !failed.exchange(true) ? status : absl::OkStatus();
-      }));
-  outcome_.written_files = std::ssize(waiting_) - adopted_;
-  outcome_.resumed_files += adopted_;
-  // A part that release 0.1.0 finished will not run again.
-  for (size_t file = 0; file < files_.size() && !old_files_.empty(); ++file) {
-    const File turn = destination_.workspace().TakeTurn(OutputName(file, files_.size()));
-    if (!Collect(file)) QD_RETURN_IF_ERROR(AdoptOldFile(file, pipeline).status());
-  }
-
-  size_t finished = 0;
-  for (size_t file = 0; file < files_.size(); ++file) finished += Collect(file) ? 1 : 0;
-  outcome_.complete = finished == files_.size() || destination_.PublishedByAPart();
-  if (outcome_.complete) {
-    QD_ASSIGN_OR_RETURN(outcome_.published, destination_.Publish(plan_, source_));
-  } else if (destination_.part().count == 1) {
-    return absl::AbortedError("a finished file was changed or removed before the job ended");
-  }
-  return outcome_;
+absl::Status WriteCopy(const File& file, Output& output, Observer& observer) {
+  const Manifest manifest = Manifest::OfLoneFile();
+  const auto go_on = [&] { return GoOn(observer); };
+  const auto write = [&]() -> absl::Status {
+    QD_RETURN_IF_ERROR(output.Begin(manifest));
+    QD_ASSIGN_OR_RETURN(const auto started, output.Start(manifest.weights[0]));
+    QD_RETURN_IF_ERROR(CopyFile(file, *started, go_on));
+    QD_RETURN_IF_ERROR(output.Commit(manifest.weights[0], *started, Json::array(), go_on));
+    return output.Publish(go_on).status();
+  };
+  BeginStage(observer, v1::JobStage::KIND_PUBLISH);
+  const absl::Status status = write();
+  if (!status.ok()) output.Abandon(/*rerun_may_help=*/false);
+  return status;
 }
 
 }  // namespace quantd

@@ -1,258 +1,301 @@
 #include "client/checkpoint/output/store_output.h"
 
 #include <algorithm>
-#include <atomic>
-#include <set>
 
-#include "absl/strings/strip.h"
+#include "base/hash.h"
 #include "base/status_macros.h"
-#include "client/checkpoint/storage/mirror.h"
-#include "client/checkpoint/steps/fingerprint.h"
+#include "client/checkpoint/output/store_object_output.h"
+#include "client/checkpoint/output/store_workspace.h"
 
 namespace quantd {
 namespace {
 
-constexpr int kVersion = 1;
-constexpr std::string_view kState = ".quantd/", kMarker = ".quantd/job.json";
-// Some are fetched and cast while others are sent. Local disk holds no more.
-constexpr int kFilesAtOnce = 4;
+using Claim = StoreWorkspace::Claim;
 
-std::string ReceiptName(const std::string& file) { return absl::StrCat(kState, file, ".json"); }
+// The config's tags: the manifest's `contents`, and a digest of the other objects' ETags.
+constexpr char kContentsTag[] = "quantd-contents", kObjectsTag[] = "quantd-objects";
+// The index and the config.
+constexpr size_t kSeals = 2;
+constexpr int kTriesToSeal = 3;
 
-// Stores differ on the quotes.
-std::string_view Bare(std::string_view etag) {
-  return absl::StripSuffix(absl::StripPrefix(etag, "\""), "\"");
-}
+class PrefixOutput final : public OutputInStore {
+ public:
+  PrefixOutput(std::shared_ptr<const Store> store, const Location& destination,
+               OutputOptions options)
+      : OutputInStore(std::move(store), destination, std::move(options)),
+        prefix_(key_.empty() ? "" : key_ + "/"),
+        workspace_(*store_, prefix_) {}
+
+  absl::Status Check(const Manifest& outline) const override {
+    if (!key_.empty() && store_->Head(key_).value_or(ObjectInfo()).size > 0)
+      return Invalid(destination_.shown(), " exists, and is not a folder");
+    QD_ASSIGN_OR_RETURN(const Listing visible, workspace_.ListVisible());
+    if (visible.empty()) return absl::OkStatus();
+    // The claim goes after the config has come, so this order misses neither.
+    QD_ASSIGN_OR_RETURN(const std::optional<Claim> claim, workspace_.ReadClaim());
+    QD_ASSIGN_OR_RETURN(const Tags published, ConfigTags());
+    if (options_.in_parts && published.contains(kContentsTag)) return absl::OkStatus();
+    if (!options_.overwrite) return claim ? absl::OkStatus() : Occupied(destination_, options_);
+    return CheckReplaceable(outline, visible);
+  }
+
+  absl::StatusOr<bool> IsPublished(const Manifest& manifest) const override {
+    QD_ASSIGN_OR_RETURN(Tags tags, ConfigTags());
+    if (tags[kContentsTag] != manifest.contents) return false;
+    QD_ASSIGN_OR_RETURN(const Listing visible, workspace_.ListVisible());
+    if (tags[kObjectsTag] != DigestOf(visible, manifest)) return false;
+    const Entry& config = manifest.others.back();
+    const absl::StatusOr<std::string> text = store_->Get(prefix_ + config.name);
+    if (absl::IsNotFound(text.status())) return false;
+    QD_RETURN_IF_ERROR(text.status());
+    return Digest(*text) == config.fingerprint;
+  }
+
+  absl::Status Begin(const Manifest& manifest) override {
+    QD_ASSIGN_OR_RETURN(const std::optional<Claim> found, workspace_.ReadClaim());
+    QD_ASSIGN_OR_RETURN(const Listing visible, workspace_.ListVisible());
+    const bool ours = found && found->job == manifest.job;
+    if (found && !ours && !found->job.empty() && !options_.overwrite)
+      return HasAnotherJob(destination_);
+    scratch_ = found && found->scratch && !visible.contains(std::string(kConfigName));
+    QD_RETURN_IF_ERROR(ours || scratch_ || options_.overwrite || visible.empty()
+                           ? CheckVisible(manifest, visible)
+                           : Occupied(destination_, options_));
+    if (!ours) {
+      QD_RETURN_IF_ERROR(workspace_.WriteClaim({manifest.job, scratch_},
+                                               found ? Store::kAlways : Store::kIfAbsent));
+      QD_RETURN_IF_ERROR(workspace_.CheckClaim(manifest.job));
+      former_ = found;
+    }
+    if (found && found->job.empty())
+      options_.warn("another release of quantd began this job, so all of it is done again");
+    manifest_ = &manifest;
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::optional<Json>> Finished(const Entry& entry) const override {
+    QD_ASSIGN_OR_RETURN(auto staged, workspace_.Finished(entry));
+    return staged ? std::optional<Json>(std::in_place, std::move(staged->results)) : std::nullopt;
+  }
+
+  absl::Status Commit(const Entry& entry, const File& file, const Json& results,
+                      const std::function<absl::Status()>& go_on) override {
+    QD_RETURN_IF_ERROR(workspace_.Stage(entry, file, results, go_on));
+    return workspace_.CheckClaim(manifest_->job);
+  }
+
+  absl::StatusOr<bool> Publish(const std::function<absl::Status()>& go_on) override {
+    const std::span<const Entry> others = manifest_->others;
+    const std::span<const Entry> sides = others.first(others.size() - kSeals);
+    QD_RETURN_IF_ERROR(ForEach(sides, [&](const Entry& entry) -> absl::Status {
+      QD_ASSIGN_OR_RETURN(const File file, entry.open());
+      return workspace_.Stage(entry, file, Json(), go_on);
+    }));
+    std::vector<Entry> entries = manifest_->weights;
+    entries.insert(entries.end(), sides.begin(), sides.end());
+    std::vector<StoreWorkspace::Staged> uploads(entries.size());
+    QD_RETURN_IF_ERROR(ForEach(entries, [&](const Entry& entry) -> absl::Status {
+      QD_ASSIGN_OR_RETURN(auto staged, workspace_.Finished(entry));
+      if (!staged) return LostAFinishedFile();
+      uploads[&entry - entries.data()] = *std::move(staged);
+      return absl::OkStatus();
+    }));
+    QD_RETURN_IF_ERROR(go_on());
+    QD_RETURN_IF_ERROR(MakeWay());
+    QD_RETURN_IF_ERROR(ForEach(entries, [&](const Entry& entry) {
+      return store_
+          ->Complete(prefix_ + entry.name, uploads[&entry - entries.data()].upload, Store::kAlways)
+          .status();
+    }));
+    QD_RETURN_IF_ERROR(Seal(others[others.size() - kSeals], {}).status());
+    // What is checked after this listing cannot change unseen, since IsPublished compares with it.
+    QD_ASSIGN_OR_RETURN(const Listing visible, workspace_.ListVisible());
+    QD_RETURN_IF_ERROR(ForEach(entries, [&](const Entry& entry) -> absl::Status {
+      QD_ASSIGN_OR_RETURN(const bool right,
+                          workspace_.Holds(entry, uploads[&entry - entries.data()].bytes));
+      return right ? absl::OkStatus() : LostAFinishedFile();
+    }));
+    if (const std::optional<std::string> stale = FindStaleWeights(visible))
+      return absl::AbortedError(
+          absl::StrCat(store_->AddressOf(prefix_ + *stale),
+                       " is no part of the output, and could not be removed"));
+    return SealConfig(visible);
+  }
+
+  bool Abandon(bool rerun_may_help) override {
+    if (manifest_ == nullptr) return false;
+    const absl::StatusOr<std::optional<Claim>> claim = workspace_.ReadClaim();
+    if (!claim.ok()) return rerun_may_help;
+    // Whoever has the claim will clear up.
+    if (claim->has_value() && (*claim)->job != manifest_->job) return false;
+    if (claim->has_value()) {
+      const bool finished = workspace_.HasFinishedFiles(*manifest_).value_or(true);
+      if (options_.in_parts || publishing_ || (rerun_may_help && finished)) return finished;
+    }
+    if (!workspace_.RemoveReceipts(*manifest_, StoreWorkspace::kOwn).ok() || !claim->has_value())
+      return false;
+    // This run may have been the slip.
+    if (former_) {
+      workspace_.WriteClaim(*former_, Store::kAlways).IgnoreError();
+    } else if (!scratch_) {
+      workspace_.RemoveClaim().IgnoreError();
+    }
+    return false;
+  }
+
+  void Discard(const Manifest& manifest) override {
+    const absl::StatusOr<std::optional<Claim>> claim = workspace_.ReadClaim();
+    if (!claim.ok() || (claim->has_value() && (*claim)->job != manifest.job)) return;
+    const auto whose = claim->has_value() ? StoreWorkspace::kAll : StoreWorkspace::kOwn;
+    if (!workspace_.RemoveReceipts(manifest, whose).ok() || !claim->has_value()) return;
+    AbortUploads(prefix_, [&](const std::string& name) { return manifest.Replaces(name); });
+    workspace_.RemoveClaim().IgnoreError();
+  }
+
+ private:
+  absl::Status ForEach(std::span<const Entry> entries,
+                       const std::function<absl::Status(const Entry&)>& body) const {
+    return store_->pool().ForUntilError(std::ssize(entries),
+                                        [&](int64_t i) { return body(entries[i]); });
+  }
+
+  static const Entry* Find(const Manifest& manifest, const std::string& name) {
+    for (const auto* entries : {&manifest.weights, &manifest.others}) {
+      const auto found = std::ranges::find(*entries, name, &Entry::name);
+      if (found != entries->end()) return &*found;
+    }
+    return nullptr;
+  }
+
+  std::optional<std::string> FindStaleWeights(const Listing& visible) const {
+    for (const auto& [name, object] : visible) {
+      if (IsOwnFile(name) && Find(*manifest_, name) == nullptr) return name;
+    }
+    return std::nullopt;
+  }
+
+  // Of what a loader would read beside the config.
+  static std::string DigestOf(const Listing& visible, const Manifest& manifest) {
+    std::string all;
+    for (const auto& [name, object] : visible) {
+      if (name != kConfigName && manifest.Replaces(name))
+        absl::StrAppend(&all, name, "/", object.size, "/", object.etag, "/");
+    }
+    return Digest(all);
+  }
+
+  // Empty if there is no config.
+  absl::StatusOr<Tags> ConfigTags() const {
+    const absl::StatusOr<ObjectInfo> config = store_->Head(absl::StrCat(prefix_, kConfigName));
+    if (absl::IsNotFound(config.status())) return Tags();
+    QD_RETURN_IF_ERROR(config.status());
+    return config->tags;
+  }
+
+  absl::Status CheckReplaceable(const Manifest& manifest, const Listing& visible) const {
+    for (const auto& [name, object] : visible) {
+      if (!manifest.Replaces(name)) return WouldDelete(destination_, name);
+    }
+    return absl::OkStatus();
+  }
+
+  // With no --overwrite, the prefix may hold only what this job has begun to publish.
+  absl::Status CheckVisible(const Manifest& manifest, const Listing& visible) const {
+    if (options_.overwrite || scratch_) return CheckReplaceable(manifest, visible);
+    for (const auto& [name, object] : visible) {
+      const Entry* entry = Find(manifest, name);
+      QD_ASSIGN_OR_RETURN(const bool own, entry == nullptr ? false : workspace_.Holds(*entry));
+      if (!own) return Occupied(destination_, options_);
+    }
+    return absl::OkStatus();
+  }
+
+  // Shuts other jobs out, and removes what the new output will not replace. The config goes first,
+  // so that no loader takes a mixture for whole.
+  absl::Status MakeWay() {
+    QD_RETURN_IF_ERROR(workspace_.CheckClaim(manifest_->job));
+    QD_ASSIGN_OR_RETURN(const int64_t lost,
+                        workspace_.RemoveReceipts(*manifest_, StoreWorkspace::kOthers));
+    if (lost > 0 && former_ && !former_->job.empty())
+      options_.warn("discarded the finished files of a job with another source or other options");
+    QD_ASSIGN_OR_RETURN(const Listing visible, workspace_.ListVisible());
+    QD_ASSIGN_OR_RETURN(Tags tags, ConfigTags());
+    // A job that has taken the claim has not published what was listed before this.
+    QD_RETURN_IF_ERROR(workspace_.CheckClaim(manifest_->job));
+    QD_RETURN_IF_ERROR(CheckVisible(*manifest_, visible));
+    publishing_ = true;
+    std::vector<std::string> names;
+    // Another part may have published this very output a moment ago.
+    if (tags[kContentsTag] != manifest_->contents) names.emplace_back(kConfigName);
+    for (const auto& [name, object] : visible) {
+      if (Find(*manifest_, name) == nullptr) names.push_back(name);
+    }
+    for (const std::string& name : names) {
+      if (visible.contains(name))
+        QD_RETURN_IF_ERROR(store_->Delete(prefix_ + name, visible.at(name).etag));
+    }
+    return absl::OkStatus();
+  }
+
+  // Puts a file that every output has. It never replaces one, so a request that is held up cannot
+  // spoil a later job's. Returns false if the same was there already.
+  absl::StatusOr<bool> Seal(const Entry& entry, Tags tags) const {
+    const std::string key = prefix_ + entry.name;
+    QD_ASSIGN_OR_RETURN(const File file, entry.open());
+    QD_ASSIGN_OR_RETURN(const std::string text, ReadFile(file, INT64_MAX));
+    tags[StoreWorkspace::kFileTag] = entry.fingerprint;
+    const Tags wanted = tags;
+    tags[kRunTag] = run_;
+    for (int tries = 0; tries < kTriesToSeal; ++tries) {
+      QD_ASSIGN_OR_RETURN(const bool put, store_->Put(key, text, Store::kIfAbsent, tags));
+      if (put) return true;
+      absl::StatusOr<ObjectInfo> other = store_->Head(key);
+      if (absl::IsNotFound(other.status())) continue;
+      QD_RETURN_IF_ERROR(other.status());
+      if (std::ranges::includes(other->tags, wanted) && store_->Get(key).value_or("") == text)
+        return other->tags[kRunTag] == run_;
+      QD_RETURN_IF_ERROR(workspace_.CheckClaim(manifest_->job));
+      QD_RETURN_IF_ERROR(store_->Delete(key, other->etag));
+    }
+    return absl::AbortedError(store_->AddressOf(key) + ": another process is writing it");
+  }
+
+  absl::StatusOr<bool> SealConfig(const Listing& checked) {
+    const Entry& config = manifest_->others.back();
+    QD_ASSIGN_OR_RETURN(const bool first,
+                        Seal(config, {{kContentsTag, manifest_->contents},
+                                      {kObjectsTag, DigestOf(checked, *manifest_)}}));
+    QD_ASSIGN_OR_RETURN(const bool whole, IsPublished(*manifest_));
+    if (whole) {
+      Discard(*manifest_);
+      return first;
+    }
+    // A job that took the claim meanwhile has begun to put its own files under this config.
+    absl::StatusOr<ObjectInfo> there = store_->Head(prefix_ + config.name);
+    if (there.ok() && there->tags[kRunTag] == run_)
+      QD_RETURN_IF_ERROR(store_->Delete(prefix_ + config.name, there->etag));
+    return LostAFinishedFile();
+  }
+
+  // Tells a run its own write from another part's, where the answer to that was lost.
+  static constexpr char kRunTag[] = "quantd-run";
+
+  const std::string prefix_, run_ = UniqueSuffix();
+  const StoreWorkspace workspace_;
+  // Null until it has begun.
+  const Manifest* manifest_ = nullptr;
+  // The claim that this run replaced.
+  std::optional<Claim> former_;
+  bool scratch_ = false, publishing_ = false;
+};
 
 }  // namespace
 
-absl::StatusOr<BucketJob> BucketJob::Prepare(std::string_view address, const Model& source,
-                                             bool is_folder, const Destination::Options& options) {
-  QD_ASSIGN_OR_RETURN(const Store store, Store::Open(address));
-  if ((WithAddresses(source.path.native()) + "/").starts_with(store.AddressOf()))
-    return Invalid(address, ": the output would replace the source");
-  BucketJob self(store, source, options);
-  if (is_folder) {
-    QD_RETURN_IF_ERROR(self.CheckPrefix());
-    return self;
-  }
-  std::tie(self.store_, self.lone_) = store.Split();
-  if (self.lone_.empty() || options.part)
-    return Invalid(address, ": one file needs a name, and has no parts");
-  QD_ASSIGN_OR_RETURN(const Objects objects, self.store_.List(self.lone_));
-  if (objects.contains(self.lone_) && !options.overwrite)
-    return Invalid(address, " exists; give --overwrite to replace it");
-  return self;
-}
-
-absl::StatusOr<std::string> BucketJob::Owner() const {
-  const absl::StatusOr<std::string> text = store_.Get(kMarker);
-  if (absl::IsNotFound(text.status())) return "";
-  QD_RETURN_IF_ERROR(text.status());
-  const Json marker = ParseJsonObject(*text).value_or(Json());
-  return Member(marker, "version") == kVersion ? Text(Member(marker, "job")) : "unknown";
-}
-
-absl::Status BucketJob::CheckOwner() const {
-  QD_ASSIGN_OR_RETURN(const std::string owner, Owner());
-  if (owner == options_.job) return absl::OkStatus();
-  return absl::AbortedError(store_.AddressOf() + ": another quantctl has taken it");
-}
-
-absl::StatusOr<bool> BucketJob::IsPublished() const {
-  const absl::StatusOr<Store::Object> config = store_.Head(kConfigName);
-  if (config.ok()) return config->job == options_.job;
-  if (absl::IsNotFound(config.status())) return false;
-  return config.status();
-}
-
-absl::Status BucketJob::CheckPrefix() {
-  const std::string shown = store_.AddressOf();
-  QD_ASSIGN_OR_RETURN(Objects objects, store_.List());
-  std::erase_if(objects, [](const auto& object) { return object.first.starts_with(kState); });
-  if (objects.empty()) return absl::OkStatus();
-  QD_ASSIGN_OR_RETURN(const std::string owner, Owner());
-  // The marker goes after the config has come, so this order misses neither.
-  QD_ASSIGN_OR_RETURN(const bool published, IsPublished());
-  published_ = published && options_.part && owner.empty();
-  if (published_ || owner == options_.job) return absl::OkStatus();
-  if (!options_.overwrite) {
-    return owner.empty() ? Invalid(shown, " exists; give --overwrite to replace it")
-                         : Invalid(shown,
-                                   " has the finished files of a job with another source or other "
-                                   "options; run that again, or give --overwrite to discard them");
-  }
-  for (const auto& [name, object] : objects) {
-    if (!IsReplaceable(name, *source_))
-      return Invalid(shown, " holds ", name,
-                     ", which is no part of the output; move that, or choose another prefix");
-  }
-  return absl::OkStatus();
-}
-
-absl::Status BucketJob::Claim() {
-  const std::string marker = Json{{"version", kVersion}, {"job", options_.job}}.dump();
-  QD_ASSIGN_OR_RETURN(const std::string owner, Owner());
-  if (owner != options_.job) {
-    // It may have filled since it was checked.
-    QD_RETURN_IF_ERROR(CheckPrefix());
-    QD_RETURN_IF_ERROR(owner.empty() ? store_.PutIfAbsent(kMarker, marker)
-                                     : store_.Put(kMarker, marker));
-    QD_RETURN_IF_ERROR(CheckOwner());
-  }
-  // No loader may take an earlier checkpoint for whole while its files are replaced.
-  const absl::StatusOr<Store::Object> config = store_.Head(kConfigName);
-  if (absl::IsNotFound(config.status()) ||
-      (config.ok() && config->job == options_.job && options_.part))
-    return absl::OkStatus();
-  QD_RETURN_IF_ERROR(store_.Delete(kConfigName));
-  return store_.Delete(kIndexName);
-}
-
-void BucketJob::Keep(size_t file, const std::vector<StepResult>& results) {
-  std::ranges::copy(results,
-                    outcome_.results.begin() + (files_[file].data() - plan_->steps.data()));
-}
-
-absl::StatusOr<std::vector<char>> BucketJob::Collect() {
-  QD_ASSIGN_OR_RETURN(const Objects objects, store_.List());
-  std::vector<char> finished(files_.size());
-  QD_RETURN_IF_ERROR(
-      store_.pool().ForUntilError(std::ssize(files_), [&](int64_t file) -> absl::Status {
-        const std::string name = OutputName(file, files_.size());
-        if (!objects.contains(name) || !objects.contains(ReceiptName(name)))
-          return absl::OkStatus();
-        const absl::StatusOr<std::string> text = store_.Get(ReceiptName(name));
-        if (!text.ok()) return absl::IsNotFound(text.status()) ? absl::OkStatus() : text.status();
-        try {
-          const Json receipt = Json::parse(*text);
-          const std::vector<StepResult> results = ResultsFromJson(receipt.at("steps"));
-          if (receipt.at("version") != kVersion ||
-              receipt.at("fingerprint") != fingerprints_[file] ||
-              receipt.at("etag") != Bare(objects.at(name).etag) ||
-              results.size() != files_[file].size())
-            return absl::OkStatus();
-          Keep(file, results);
-          finished[file] = 1;
-        } catch (const Json::exception&) {
-          finished[file] = 0;
-        }
-        return absl::OkStatus();
-      }));
-  return finished;
-}
-
-absl::StatusOr<int64_t> BucketJob::Start(const Plan& plan) {
-  plan_ = &plan;
-  fingerprints_ = Fingerprints(plan).files;
-  files_ = plan.Files();
-  waiting_ = options_.part.value_or(JobPart{}).FilesOf(files_);
-  outcome_.results.resize(plan.steps.size());
-  if (lone_.empty()) {
-    QD_RETURN_IF_ERROR(Claim());
-    QD_ASSIGN_OR_RETURN(const std::vector<char> finished, Collect());
-    outcome_.resumed_files =
-        static_cast<int64_t>(std::erase_if(waiting_, [&](size_t file) { return finished[file]; }));
-  }
-  int64_t bytes = 0;
-  for (const size_t file : waiting_) bytes += WorkBytes(files_[file]);
-  return bytes;
-}
-
-absl::Status BucketJob::WriteFile(size_t file, const Pipeline& pipeline,
-                                  const Client::Progress& progress) {
-  const std::string name = lone_.empty() ? OutputName(file, files_.size()) : lone_;
-  QD_ASSIGN_OR_RETURN(File scratch, File::CreateTemporary());
-  QD_ASSIGN_OR_RETURN(const OutputFile output,
-                      OutputFile::Create(std::move(scratch), *plan_, files_[file]));
-  QD_ASSIGN_OR_RETURN(const std::vector<StepResult> results,
-                      pipeline.Write(files_[file], output, false));
-  // Each read of a remote file has checked it.
-  for (const auto& shard : source_->shards) {
-    if (shard->file.remote() == nullptr) QD_RETURN_IF_ERROR(shard->CheckUnchanged());
-  }
-  if (lone_.empty()) QD_RETURN_IF_ERROR(CheckOwner());
-  QD_ASSIGN_OR_RETURN(const std::string etag,
-                      store_.Upload(name, output.file(), [&] { return progress(0); }));
-  Keep(file, results);
-  if (!lone_.empty()) return absl::OkStatus();
-  const Json receipt = {{"version", kVersion},
-                        {"fingerprint", fingerprints_[file]},
-                        {"etag", Bare(etag)},
-                        {"steps", ResultsAsJson(results)}};
-  return store_.Put(ReceiptName(name), receipt.dump());
-}
-
-absl::Status BucketJob::WriteAll(const Client& client, const Client::Progress& progress) {
-  // One file's failure stops the others.
-  std::atomic<bool> failed = false;
-  const Client::Progress stopping = [&](int64_t bytes) {
-    return failed ? absl::CancelledError() : progress(bytes);
-  };
-  const Pipeline pipeline(*plan_, client, stopping);
-  outcome_.shared_input = pipeline.shared_input();
-  outcome_.written_files = std::ssize(waiting_);
-  return ThreadPool(kFilesAtOnce).ForUntilError(std::ssize(waiting_), [&](int64_t i) {
-    const absl::Status status =
-        failed ? absl::OkStatus() : WriteFile(waiting_[i], pipeline, stopping);
-    return !status.ok() && !failed.exchange(true) ? status : absl::OkStatus();
-  });
-}
-
-absl::Status BucketJob::RemoveState() const {
-  QD_ASSIGN_OR_RETURN(const Objects state, store_.List(kState));
-  for (const auto& [name, object] : state) {
-    if (name != kMarker) QD_RETURN_IF_ERROR(store_.Delete(name));
-  }
-  return store_.Delete(kMarker);
-}
-
-absl::Status BucketJob::Publish(const Client::Progress& progress) {
-  for (const auto& shard : source_->shards) QD_RETURN_IF_ERROR(shard->CheckUnchanged());
-  QD_RETURN_IF_ERROR(CheckOwner());
-  const OtherFiles others(*plan_, *source_);
-  std::set<std::string> names;
-  for (size_t file = 0; file < files_.size(); ++file) names.insert(OutputName(file, files_.size()));
-  for (const auto& [name, text] : others.texts) names.insert(name);
-  QD_ASSIGN_OR_RETURN(const Objects objects, store_.List());
-  for (const auto& [name, object] : objects) {
-    if (IsOwnFile(name) && !names.contains(name)) QD_RETURN_IF_ERROR(store_.Delete(name));
-  }
-  QD_RETURN_IF_ERROR(
-      ThreadPool(kFilesAtOnce)
-          .ForUntilError(std::ssize(others.copies), [&](int64_t i) -> absl::Status {
-            QD_ASSIGN_OR_RETURN(const File file, source_->open(source_->path / others.copies[i]));
-            return store_.Upload(others.copies[i], file, [&] { return progress(0); }).status();
-          }));
-  for (const auto& [name, text] : others.texts)
-    QD_RETURN_IF_ERROR(store_.Put(name, text, options_.job));
-  outcome_.published = true;
-  store_.AbortUploads(IsOwnFile);
-  return RemoveState();
-}
-
-absl::Status BucketJob::Finish(const Client::Progress& progress) {
-  QD_ASSIGN_OR_RETURN(const std::vector<char> finished, Collect());
-  outcome_.complete = std::ranges::count(finished, 0) == 0;
-  if (outcome_.complete) return Publish(progress);
-  if (options_.part && options_.part->count > 1) return absl::OkStatus();
-  return absl::AbortedError("a finished file was changed or removed before the job ended");
-}
-
-absl::StatusOr<Outcome> BucketJob::Run(const Client& client, const Client::Progress& progress) {
-  absl::Status status = WriteAll(client, progress);
-  if (!lone_.empty()) {
-    outcome_.complete = outcome_.published = true;
-  } else if (status.ok()) {
-    status = Finish(progress);
-  }
-  // Another part may have published the output, and removed the state, at any point of that.
-  if (options_.part && !outcome_.published && IsPublished().value_or(false)) {
-    outcome_.complete = true;
-    status = RemoveState();
-  }
-  if (!status.ok()) return status;
-  return outcome_;
+std::unique_ptr<Output> NewStoreOutput(std::shared_ptr<const Store> store,
+                                       const Location& destination, const OutputOptions& options) {
+  if (options.is_folder)
+    return std::make_unique<PrefixOutput>(std::move(store), destination, options);
+  return std::make_unique<ObjectOutput>(std::move(store), destination, options);
 }
 
 }  // namespace quantd

@@ -1,28 +1,18 @@
 #include "client/checkpoint/output/target_path.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 
+#include "base/hash.h"
 #include "base/status_macros.h"
-#include "client/checkpoint/dialects/dialect.h"
-#include "re2/re2.h"
 
 namespace quantd {
 namespace {
 
 namespace fs = std::filesystem;
-
-bool Within(const fs::path& inner, const fs::path& outer) {
-  return std::ranges::mismatch(outer, inner).in1 == outer.end();
-}
-
-fs::path RealPath(const fs::path& path) {
-  const fs::path real = fs::weakly_canonical(fs::absolute(path));
-  return real.has_filename() ? real : real.parent_path();
-}
 
 // A rename across mounts is refused before its source is looked for. A bind mount has its parent's
 // device, so stat would not tell.
@@ -32,92 +22,153 @@ bool IsMountPoint(const fs::path& folder) {
          errno == EXDEV;
 }
 
-// The first file in a folder that is not `expected`. A job's hidden files are no part of it, nor is
-// what a fresh file system has.
-std::optional<fs::path> FindStranger(const TargetPath& target,
-                                     const std::function<bool(const fs::path&)>& expected) {
-  for (auto entry = fs::recursive_directory_iterator(target.real); entry != fs::end(entry);
-       ++entry) {
-    const fs::path name = entry->path().lexically_relative(target.real);
-    if (target.in_place && (name.native().starts_with(".quantd-") || name == "lost+found")) {
+fs::path NearestExisting(fs::path path) {
+  for (std::error_code ignored; !fs::exists(path, ignored) && path.has_relative_path();)
+    path = path.parent_path();
+  return path;
+}
+
+absl::Status SyncFolder(const fs::path& path) {
+  QD_ASSIGN_OR_RETURN(const File folder, File::Open(path, O_RDONLY | O_DIRECTORY));
+  return folder.Sync();
+}
+
+std::vector<std::string> NamesOf(const Manifest& manifest) {
+  std::vector<std::string> names;
+  for (const auto* entries : {&manifest.weights, &manifest.others}) {
+    for (const Manifest::Entry& entry : *entries) names.push_back(entry.name);
+  }
+  return names;
+}
+
+void NarrowMode(const fs::path& replaced, const fs::path& path) {
+  struct stat was{}, is{};
+  if (stat(replaced.c_str(), &was) == 0 && stat(path.c_str(), &is) == 0)
+    std::ignore = chmod(path.c_str(), is.st_mode & (was.st_mode | 0600) & 07777);
+}
+
+}  // namespace
+
+TargetPath::TargetPath(Location destination) : destination_(std::move(destination)) {
+  std::error_code ignored;
+  in_place_ = fs::is_directory(real(), ignored) &&
+              (IsMountPoint(real()) || access(real().parent_path().c_str(), W_OK) != 0);
+}
+
+fs::path TargetPath::Hidden(std::string_view ending) const {
+  // A mount point has another name on each host.
+  const std::string name = in_place_ ? "." : real().filename().native();
+  return Home() / absl::StrCat(".quantd-", Digest(name).substr(0, 12), ending);
+}
+
+mode_t TargetPath::ModeForWorkspace() const {
+  struct stat status{};
+  if (stat(real().c_str(), &status) != 0) return 0777;
+  return 0700 | ((status.st_mode & 0050) != 0 ? 0070 : 0) |
+         ((status.st_mode & 0005) != 0 ? 0007 : 0);
+}
+
+// The first name in the folder that is not `expected`, where a subfolder's ends with a slash. A
+// job's hidden files are no part of it, nor is what a fresh file system has.
+std::optional<std::string> TargetPath::FindStranger(
+    const std::function<bool(const std::string&)>& expected) const {
+  for (auto entry = fs::recursive_directory_iterator(real()); entry != fs::end(entry); ++entry) {
+    const std::string name = entry->path().lexically_relative(real());
+    if (in_place_ && (name.starts_with(".quantd-") || name == "lost+found")) {
       entry.disable_recursion_pending();
-    } else if (!expected(name)) {
+    } else if (!expected(entry->is_directory() && !entry->is_symlink() ? name + "/" : name)) {
       return name;
     }
   }
   return std::nullopt;
 }
 
-}  // namespace
-
-absl::Status CheckIsPath(std::string_view text) {
-  if (std::string_view scheme; RE2::PartialMatch(text, R"(^([A-Za-z][\w+.-]*)://)", &scheme))
-    return Invalid(text, ": ", scheme, ":// addresses are not supported; give a local path",
-                   scheme == "s3" ? "" : " or an s3:// address");
-  return absl::OkStatus();
-}
-
-bool IsOwnFile(std::string_view name) {
-  return name == kIndexName || name == kConfigName || name == kModelOptConfigName ||
-         RE2::FullMatch(name, R"(model(-\d+-of-\d+)?\.safetensors)");
-}
-
-bool IsReplaceable(const fs::path& name, const Model& source) {
-  return IsOwnFile(name.native()) || std::ranges::binary_search(source.side_files, name) ||
-         (name == kCardName && source.hub);
-}
-
-TargetPath::TargetPath(const fs::path& path)
-    : shown(path),
-      real(RealPath(path)),
-      in_place(fs::is_directory(real) &&
-               (IsMountPoint(real) || access(real.parent_path().c_str(), W_OK) != 0)) {}
-
-absl::Status TargetPath::Check(const Model& source, bool is_folder, bool overwrite) const {
-  if (Within(fs::canonical(source.path), real) ||
-      std::ranges::any_of(source.shards,
-                          [&](const auto& shard) { return Within(shard->file.path(), real); })) {
-    return Invalid(shown.native(), ": the output would replace the source");
-  }
-  if (!fs::exists(real)) return absl::OkStatus();
-  if (is_folder ? !fs::is_directory(real) : !fs::is_regular_file(real))
-    return Invalid(shown.native(), " exists, and is not a ", is_folder ? "folder" : "file");
-  if (is_folder && !in_place && fs::equivalent(real, "."))
-    return Invalid(shown.native(),
-                   " is the current folder, which cannot be replaced; name a new one");
-  if (is_folder && !FindStranger(*this, [](const fs::path&) { return false; }))
-    return absl::OkStatus();
-  if (!overwrite) return Invalid(shown.native(), " exists; give --overwrite to replace it");
-  if (!is_folder) return absl::OkStatus();
+absl::Status TargetPath::CheckExisting(const Manifest& manifest,
+                                       const OutputOptions& options) const {
+  const bool is_folder = options.is_folder;
+  if (is_folder ? !fs::is_directory(real()) : !fs::is_regular_file(real()))
+    return Invalid(shown(), " exists, and is not a ", is_folder ? "folder" : "file");
+  if (!is_folder) return options.overwrite ? absl::OkStatus() : Occupied(destination_, options);
+  if (!in_place_ && fs::equivalent(real(), "."))
+    return Invalid(shown(), " is the current folder, which cannot be replaced; name a new one");
+  if (!FindStranger([](const std::string& /*name*/) { return false; })) return absl::OkStatus();
+  // A job that was cut off while it filled the folder may go on.
+  const bool filling = fs::exists(Hidden(".filling"));
+  if (!options.overwrite && !filling) return Occupied(destination_, options);
+  if (manifest.others.empty()) return absl::OkStatus();
   // The whole folder goes, so it may hold only the kinds of file that the new one will.
-  const std::optional<fs::path> stranger = FindStranger(*this, [&](const fs::path& name) {
-    return fs::is_directory(real / name) || IsReplaceable(name, source);
-  });
-  if (!stranger) return absl::OkStatus();
-  return Invalid(shown.native(), " holds ", stranger->native(),
-                 ", which --overwrite would delete; move that, or remove the folder yourself");
+  const std::optional<std::string> stranger = FindStranger(
+      [&](const std::string& name) { return name.ends_with('/') || manifest.Replaces(name); });
+  return stranger ? WouldDelete(destination_, *stranger) : absl::OkStatus();
 }
 
-absl::Status CheckReportPath(const fs::path& report, const Model& source,
-                             const fs::path& destination) {
-  QD_RETURN_IF_ERROR(CheckIsPath(report.native()));
-  fs::path path = fs::absolute(report);
-  // A report is written through links, which may lead to a file that is not there yet.
-  for (int links = 0; links < 40; ++links) {
-    path = fs::weakly_canonical(path.parent_path()) / path.filename();
-    if (fs::exists(path) &&
-        (Within(path, fs::canonical(source.path)) ||
-         (fs::is_regular_file(path) && std::ranges::any_of(source.shards, [&](const auto& shard) {
-            return fs::equivalent(path, shard->file.path());
-          }))))
-      return Invalid("--report ", report.native(), " would replace a file of the source");
-    if (Within(path, RealPath(destination)))
-      return Invalid("--report ", report.native(), " must be outside the output");
-    if (!fs::is_symlink(path)) break;
-    path = path.parent_path() / fs::read_symlink(path);
+absl::Status TargetPath::Check(const Manifest& manifest, const OutputOptions& options) const try {
+  if (fs::exists(real())) QD_RETURN_IF_ERROR(CheckExisting(manifest, options));
+  const fs::path above = NearestExisting(Home());
+  if (!fs::is_directory(above)) return ErrnoStatus(ENOTDIR, shown());
+  return access(above.c_str(), W_OK) == 0 ? absl::OkStatus() : ErrnoStatus(errno, shown());
+} catch (const fs::filesystem_error& error) {
+  return ErrnoStatus(error.code().value(), shown());
+}
+
+absl::Status TargetPath::CheckRoom(int64_t bytes) const {
+  std::error_code error;
+  const fs::space_info space = fs::space(NearestExisting(Home()), error);
+  if (error || space.capacity == 0 || std::cmp_greater_equal(space.available, bytes))
+    return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrCat(shown(), ": the output needs ", bytes, " more bytes, and ", space.available,
+                   " are free; any unfinished jobs' files are in ", Hidden("-*").native()));
+}
+
+absl::Status TargetPath::Receive(const fs::path& finished, const Manifest& manifest,
+                                 const OutputOptions& options) const {
+  QD_RETURN_IF_ERROR(SyncFolder(finished));
+  if (options.is_folder) {
+    for (const std::string& name : NamesOf(manifest)) NarrowMode(real() / name, finished / name);
+    return in_place_ ? Fill(finished, manifest) : ReplaceFolder(finished, options.overwrite);
   }
-  if (fs::is_directory(path)) return ErrnoStatus(EISDIR, report);
-  return fs::is_directory(path.parent_path()) ? absl::OkStatus() : ErrnoStatus(ENOENT, report);
+  const fs::path file = finished / manifest.weights[0].name;
+  InheritAccess(real(), file);
+  // Unlike a rename, a link never replaces a file. Some file systems have none.
+  if (options.overwrite || link(file.c_str(), real().c_str()) != 0) {
+    if (!options.overwrite && errno == EEXIST) return Occupied(destination_, options);
+    if (std::rename(file.c_str(), real().c_str()) != 0) return ErrnoStatus(errno, shown());
+  }
+  return SyncFolder(real().parent_path());
+}
+
+absl::Status TargetPath::ReplaceFolder(const fs::path& finished, bool overwrite) const {
+  InheritAccess(real(), finished);
+  const fs::path old = finished.parent_path() / ("old-" + UniqueSuffix());
+  // rename replaces an empty folder, and refuses one with anything in it.
+  const bool set_aside = overwrite && std::rename(real().c_str(), old.c_str()) == 0;
+  if (std::rename(finished.c_str(), real().c_str()) == 0) return SyncFolder(real().parent_path());
+  absl::Status status = ErrnoStatus(errno, shown());
+  if (!set_aside || std::rename(old.c_str(), real().c_str()) == 0) return status;
+  return absl::InternalError(
+      absl::StrCat(status.message(), "; what was there is now in ", old.native()));
+}
+
+// No loader takes a folder that has no config, so that goes first and comes last.
+absl::Status TargetPath::Fill(const fs::path& finished, const Manifest& manifest) const try {
+  QD_RETURN_IF_ERROR(ReplaceFile(Hidden(".filling"), ""));
+  fs::remove(real() / kConfigName);
+  for (const fs::directory_entry& entry : fs::directory_iterator(real())) {
+    if (IsOwnFile(entry.path().filename().native())) fs::remove(entry);
+  }
+  for (const std::string& name : NamesOf(manifest)) {
+    fs::create_directories((real() / name).parent_path());
+    fs::remove(real() / name);
+    // With a link, a rerun still finds the file finished.
+    if (link((finished / name).c_str(), (real() / name).c_str()) != 0)
+      fs::rename(finished / name, real() / name);
+  }
+  QD_RETURN_IF_ERROR(SyncFolder(real()));
+  fs::remove(Hidden(".filling"));
+  return absl::OkStatus();
+} catch (const fs::filesystem_error& error) {
+  return ErrnoStatus(error.code().value(), error.path1());
 }
 
 }  // namespace quantd

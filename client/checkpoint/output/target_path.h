@@ -1,41 +1,46 @@
-// The paths that a job may write to.
+// A destination on disk: whether it may be replaced, and how that is done.
 #pragma once
 
 #include <filesystem>
 #include <string_view>
 
 #include "absl/status/status.h"
-#include "client/checkpoint/model/model.h"
+#include "client/checkpoint/output/output.h"
 
 namespace quantd {
 
-// Refuses a URL, which would otherwise be taken for a folder's name.
-absl::Status CheckIsPath(std::string_view text);
+class TargetPath {
+ public:
+  explicit TargetPath(Location destination);
 
-// Whether a job could have written a file of this name.
-bool IsOwnFile(std::string_view name);
+  const Location& destination() const { return destination_; }
+  const std::string& shown() const { return destination_.shown(); }
+  const std::filesystem::path& real() const { return destination_.path(); }
+  // A path for one of the job's hidden files.
+  std::filesystem::path Hidden(std::string_view ending) const;
+  // Lets in nobody whom the destination shuts out.
+  mode_t ModeForWorkspace() const;
 
-// Whether an output of `source` has a file of this kind, which --overwrite may so delete.
-bool IsReplaceable(const std::filesystem::path& name, const Model& source);
+  // Refuses a path that is taken (an empty folder is not), or that cannot be written.
+  absl::Status Check(const Manifest& manifest, const OutputOptions& options) const;
+  absl::Status CheckRoom(int64_t bytes) const;
 
-// Its functions throw as std::filesystem does.
-struct TargetPath {
-  TargetPath() = default;
-  explicit TargetPath(const std::filesystem::path& path);
+  // Moves the manifest's files there, from a folder that holds just those. They get no wider a mode
+  // than what they replace had.
+  absl::Status Receive(const std::filesystem::path& finished, const Manifest& manifest,
+                       const OutputOptions& options) const;
 
-  // Refuses a path that is taken (an empty folder is not), or that holds the source.
-  absl::Status Check(const Model& source, bool is_folder, bool overwrite) const;
-  // The folder for the job's hidden files.
-  std::filesystem::path Home() const { return in_place ? real : real.parent_path(); }
+ private:
+  std::filesystem::path Home() const { return in_place_ ? real() : real().parent_path(); }
+  std::optional<std::string> FindStranger(
+      const std::function<bool(const std::string&)>& expected) const;
+  absl::Status CheckExisting(const Manifest& manifest, const OutputOptions& options) const;
+  absl::Status ReplaceFolder(const std::filesystem::path& finished, bool overwrite) const;
+  absl::Status Fill(const std::filesystem::path& finished, const Manifest& manifest) const;
 
-  // As the user named it, and with no links.
-  std::filesystem::path shown, real;
+  const Location destination_;
   // A folder that cannot be replaced, as a mount point cannot. The output is built inside it.
-  bool in_place = false;
+  bool in_place_ = false;
 };
-
-// Refuses a path for a report that would harm the source or the output.
-absl::Status CheckReportPath(const std::filesystem::path& report, const Model& source,
-                             const std::filesystem::path& destination);
 
 }  // namespace quantd

@@ -10,11 +10,15 @@
 
 #include "base/hash.h"
 #include "base/status_macros.h"
+#include "base/version.h"
+#include "client/checkpoint/model/safetensors.h"
 
 namespace quantd {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr int kReceiptVersion = 3;
 
 // False only if another process holds the lock. Some file systems have none.
 bool Lock(const fs::path& path, int operation, File& file) {
@@ -36,26 +40,65 @@ fs::path ReceiptPath(const fs::path& folder, const std::string& name) {
   return folder / "receipts" / (name + ".json");
 }
 
-}  // namespace
-
-fs::path Workspace::Prefix(const fs::path& home, const fs::path& target) {
-  return home / (".quantd-" + Digest(target.filename().native()).substr(0, 12));
+// A file's size and time, which tell whether it has been changed or replaced.
+std::string Stamp(const fs::path& path) {
+  struct stat status{};
+  return stat(path.c_str(), &status) == 0 ? absl::StrCat(status.st_size, "@", ModifiedNs(status))
+                                          : "";
 }
 
-absl::StatusOr<Workspace> Workspace::Open(const fs::path& prefix, std::string_view job,
-                                          bool shared) {
-  const absl::Status busy = absl::AbortedError("another quantctl is writing it");
-  Workspace self;
-  self.prefix_ = prefix;
-  self.folder_ = self.job_ = absl::StrCat(prefix.native(), "-", job);
-  self.shared_ = shared;
-  for (const fs::path& other : self.Others(shared)) {
-    if (File lock; !Lock(other / "lock", LOCK_EX | LOCK_NB, lock)) return busy;
+std::optional<Receipt> FinishedIn(const fs::path& folder, const std::string& name,
+                                  std::string_view fingerprint) {
+  const Json json =
+      ParseJsonObject(ReadFile(ReceiptPath(folder, name), kMaxHeaderBytes).value_or(""))
+          .value_or(Json());
+  if (Member(json, "version") != kReceiptVersion || Member(json, "fingerprint") != fingerprint ||
+      Member(json, "file") != Stamp(folder / "output" / name))
+    return std::nullopt;
+  Receipt receipt{std::string(fingerprint), {}, Text(Member(json, "digest"))};
+  receipt.results = Member(json, "steps");
+  return receipt;
+}
+
+int64_t UsedBytesIn(const fs::path& folder) {
+  int64_t bytes = 0;
+  for (const char* inner : {"output", "started"}) {
+    for (const fs::path& path : Entries(folder / inner)) {
+      if (struct stat status{}; stat(path.c_str(), &status) == 0) bytes += status.st_blocks * 512;
+    }
   }
-  for (const char* name : {"output", "receipts", "started", "turns"})
-    fs::create_directories(self.folder_ / name);
-  if (!Lock(self.folder_ / "lock", (shared ? LOCK_SH : LOCK_EX) | LOCK_NB, self.lock_)) return busy;
-  return self;
+  return bytes;
+}
+
+// Returns whether it had finished files that no other workspace has adopted.
+bool RemoveWorkspace(const fs::path& folder) {
+  std::error_code ignored;
+  const bool lost = std::ranges::any_of(Entries(folder / "receipts"), [&](const fs::path& receipt) {
+    return fs::hard_link_count(folder / "output" / receipt.stem(), ignored) == 1;
+  });
+  fs::remove_all(folder, ignored);
+  return lost;
+}
+
+}  // namespace
+
+absl::Status Workspace::Open(std::string_view job, bool shared, mode_t mode) {
+  const absl::Status busy = absl::AbortedError("another quantctl is writing it");
+  const fs::path folder = job_ = absl::StrCat(prefix_.native(), "-", kVersion, "-", job);
+  shared_ = shared;
+  for (const fs::path& other : Others(shared)) {
+    if (File lock; other != folder && !Lock(other / "lock", LOCK_EX | LOCK_NB, lock)) return busy;
+  }
+  std::error_code error;
+  fs::create_directories(folder.parent_path(), error);
+  if (error) return ErrnoStatus(error.value(), folder.parent_path());
+  for (const char* name : {"", "output", "receipts", "started", "turns"}) {
+    if (mkdir((folder / name).c_str(), *name == '\0' ? mode : 0777) != 0 && errno != EEXIST)
+      return ErrnoStatus(errno, folder);
+  }
+  if (!Lock(folder / "lock", (shared ? LOCK_SH : LOCK_EX) | LOCK_NB, lock_)) return busy;
+  folder_ = folder;
+  return absl::OkStatus();
 }
 
 std::vector<fs::path> Workspace::Others(bool of_other_jobs) const {
@@ -66,21 +109,20 @@ std::vector<fs::path> Workspace::Others(bool of_other_jobs) const {
   return folders;
 }
 
-int64_t Workspace::UsedBytes() const {
-  std::vector<fs::path> files = Entries(output());
-  std::ranges::copy(Entries(folder_ / "started"), std::back_inserter(files));
-  // Those of release 0.1.0 are most likely this job's.
-  for (const Receipt& leftover : Leftovers()) {
-    if (leftover.fingerprint.empty()) files.push_back(leftover.file);
-  }
+int64_t Workspace::UsedBytes() const { return UsedBytesIn(folder_); }
+
+int64_t Workspace::UsedBytesOfAnyJob() const {
   int64_t bytes = 0;
-  for (const fs::path& path : files) {
-    if (struct stat status{}; stat(path.c_str(), &status) == 0) bytes += status.st_blocks * 512;
-  }
+  for (const fs::path& other : Others(false)) bytes += UsedBytesIn(other);
   return bytes;
 }
 
 bool Workspace::HasFinishedFiles() const { return !Entries(folder_ / "receipts").empty(); }
+
+bool Workspace::HasRival() const {
+  return std::ranges::any_of(
+      Others(true), [](const fs::path& other) { return !Entries(other / "receipts").empty(); });
+}
 
 fs::path Workspace::StartFile(const std::string& name) const {
   const std::string prefix = Digest(name);
@@ -103,45 +145,61 @@ absl::Status Workspace::Commit(const File& file, const std::string& name) const 
 }
 
 absl::Status Workspace::Commit(const File& file, const std::string& name,
-                               std::string_view fingerprint,
-                               const std::vector<StepResult>& results) const {
+                               const Receipt& receipt) const {
   QD_RETURN_IF_ERROR(Commit(file, name));
-  return Receipt{output() / name, std::string(fingerprint), results}.Write(
-      ReceiptPath(folder_, name));
+  const Json json = {{"version", kReceiptVersion},
+                     {"fingerprint", receipt.fingerprint},
+                     {"file", Stamp(output() / name)},
+                     {"digest", receipt.digest},
+                     {"steps", receipt.results}};
+  return ReplaceFile(ReceiptPath(folder_, name), json.dump());
 }
 
-std::optional<std::vector<StepResult>> Workspace::Finished(const std::string& name,
-                                                           std::string_view fingerprint) const {
-  std::optional<Receipt> receipt = Receipt::Read(ReceiptPath(folder_, name), output() / name);
-  if (!receipt || receipt->fingerprint != fingerprint) return std::nullopt;
-  return std::move(receipt->results);
+std::optional<Receipt> Workspace::Finished(const std::string& name,
+                                           std::string_view fingerprint) const {
+  return FinishedIn(folder_, name, fingerprint);
 }
 
-std::vector<Receipt> Workspace::Leftovers(bool of_other_jobs) const {
-  std::vector<Receipt> leftovers;
-  for (const fs::path& other : Others(of_other_jobs)) {
-    for (const fs::path& path : Entries(other / "receipts")) {
-      if (std::optional<Receipt> receipt = Receipt::Read(path, other / "output" / path.stem()))
-        leftovers.push_back(*std::move(receipt));
-    }
+void Workspace::Adopt(const std::string& name, std::string_view fingerprint) const {
+  for (const fs::path& other : Others(false)) {
+    const std::optional<Receipt> receipt = FinishedIn(other, name, fingerprint);
+    if (!receipt || Finished(name, fingerprint)) continue;
+    const fs::path theirs = other / "output" / name, started = StartFile(name);
+    // With a link, the other job loses nothing if this one is the slip.
+    if (link(theirs.c_str(), started.c_str()) != 0 &&
+        std::rename(theirs.c_str(), started.c_str()) != 0)
+      continue;
+    const absl::StatusOr<File> file = File::OpenToRead(started);
+    if (file.ok()) Commit(*file, name, *receipt).IgnoreError();
   }
-  return leftovers;
 }
 
-absl::Status Workspace::Adopt(const Receipt& leftover, const std::string& name,
-                              std::string_view fingerprint) const {
-  const fs::path started = StartFile(name);
-  // With a link, the other job loses nothing if this one is the slip.
-  if (link(leftover.file.c_str(), started.c_str()) != 0 &&
-      std::rename(leftover.file.c_str(), started.c_str()) != 0)
-    return ErrnoStatus(errno, leftover.file);
-  QD_ASSIGN_OR_RETURN(const File file, File::OpenToRead(started));
-  return Commit(file, name, fingerprint, leftover.results);
+void Workspace::RemoveOutputsBut(const std::function<bool(const std::string&)>& wanted) const {
+  std::error_code error, ignored;
+  for (fs::recursive_directory_iterator entry(output(), error), end; entry != end;
+       entry.increment(error)) {
+    if (!entry->is_directory(ignored) && !wanted(entry->path().lexically_relative(output())))
+      fs::remove(entry->path(), ignored);
+  }
 }
 
-void Workspace::RemoveOthers() const {
-  std::error_code ignored;
-  for (const fs::path& other : Others(shared_)) fs::remove_all(other, ignored);
+bool Workspace::RemoveOthers() const {
+  bool lost = false;
+  for (const fs::path& other : Others(false)) {
+    // Another part of this job may be at work in one.
+    const bool own = other.native().starts_with(job_);
+    if (!own || !shared_) lost |= RemoveWorkspace(other) && !own;
+  }
+  return lost;
+}
+
+bool Workspace::RemoveOtherReleases() const {
+  const std::string ours = absl::StrCat(prefix_.native(), "-", kVersion, "-");
+  bool lost = false;
+  for (const fs::path& other : Others(false)) {
+    if (!other.native().starts_with(ours)) lost |= RemoveWorkspace(other);
+  }
+  return lost;
 }
 
 File Workspace::TakeTurn(const std::string& name) const {
@@ -158,15 +216,16 @@ absl::Status Workspace::Claim() {
 }
 
 bool Workspace::ClaimedByAnother() const {
-  return std::ranges::any_of(
-      Others(false), [&](const fs::path& other) { return other.native().starts_with(job_ + "-"); });
+  return std::ranges::any_of(Others(false), [&](const fs::path& other) {
+    return other.native().starts_with(job_ + "-") && !Entries(other / "receipts").empty();
+  });
 }
 
 void Workspace::Remove() {
   // NFS keeps an open file that is removed, and with it the folder.
   lock_ = File();
   std::error_code ignored;
-  fs::remove_all(folder_, ignored);
+  if (!folder_.empty()) fs::remove_all(folder_, ignored);
 }
 
 }  // namespace quantd

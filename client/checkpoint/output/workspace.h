@@ -1,9 +1,10 @@
 // The hidden folder beside a destination, in which a job's output is built and from which a rerun
-// resumes. docs/checkpoints.md has its layout. Parts of a job on many hosts share it, and every
-// step is a rename, so that none depends on the file system's locks.
+// resumes. docs/storage.md has its layout. Parts of a job on many hosts share it, and every step is
+// a rename, so that none depends on the file system's locks.
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -11,62 +12,72 @@
 
 #include "absl/status/statusor.h"
 #include "base/file.h"
-#include "client/checkpoint/output/receipt.h"
+#include "base/json.h"
 
 namespace quantd {
 
-// Thread-safe, but for Claim and Remove.
+// What a workspace records of a finished file.
+struct Receipt {
+  std::string fingerprint;
+  Json results;
+  // Of its content. It may be empty.
+  std::string digest;
+};
+
+// Thread-safe, but for Open, Claim and Remove.
 class Workspace {
  public:
-  // What the names of `target`'s hidden files start with, if they are in the folder `home`.
-  static std::filesystem::path Prefix(const std::filesystem::path& home,
-                                      const std::filesystem::path& target);
+  // `prefix` is what the paths of all the workspaces for one destination start with.
+  explicit Workspace(std::filesystem::path prefix) : prefix_(std::move(prefix)) {}
 
-  // Refuses while another job runs for the same target. With `shared`, other parts of this job may
-  // use the folder at the same time.
-  static absl::StatusOr<Workspace> Open(const std::filesystem::path& prefix, std::string_view job,
-                                        bool shared);
+  // The room that earlier runs have taken already. This one needs no Open.
+  int64_t UsedBytesOfAnyJob() const;
+
+  // Refuses while another job runs for the same destination. With `shared`, other parts of this job
+  // may use the folder at the same time.
+  absl::Status Open(std::string_view job, bool shared, mode_t mode);
 
   const std::filesystem::path& folder() const { return folder_; }
   // Becomes the destination.
   std::filesystem::path output() const { return folder_ / "output"; }
-  // The room that earlier runs have taken already.
   int64_t UsedBytes() const;
   bool HasFinishedFiles() const;
+  // Whether another job has any.
+  bool HasRival() const;
 
   // A fresh path at which to write the file `name`. Earlier tries at it are removed.
   std::filesystem::path StartFile(const std::string& name) const;
   // Flushes `file` and moves it into the output, as `name`.
   absl::Status Commit(const File& file, const std::string& name) const;
-  // The same, with a receipt that Finished reads.
-  absl::Status Commit(const File& file, const std::string& name, std::string_view fingerprint,
-                      const std::vector<StepResult>& results) const;
+  absl::Status Commit(const File& file, const std::string& name, const Receipt& receipt) const;
   // Nothing, unless the file is in the output as steps of this fingerprint left it.
-  std::optional<std::vector<StepResult>> Finished(const std::string& name,
-                                                  std::string_view fingerprint) const;
+  std::optional<Receipt> Finished(const std::string& name, std::string_view fingerprint) const;
+  // Takes such a file from another workspace, if it lacks one and can.
+  void Adopt(const std::string& name, std::string_view fingerprint) const;
+  // An earlier run may have copied side files that the source no longer has.
+  void RemoveOutputsBut(const std::function<bool(const std::string&)>& wanted) const;
 
-  // The finished files in every other folder for the same target. With `of_other_jobs`, less those
-  // that a run of this job was about to publish.
-  std::vector<Receipt> Leftovers(bool of_other_jobs = false) const;
-  // Takes one of them into the output, as `name`.
-  absl::Status Adopt(const Receipt& leftover, const std::string& name,
-                     std::string_view fingerprint) const;
-  void RemoveOthers() const;
+  // These return whether finished files were lost.
+  bool RemoveOthers() const;
+  bool RemoveOtherReleases() const;
 
   // Waits until no other process is at work on `name`, and holds that turn while the file is open.
   File TakeTurn(const std::string& name) const;
   // Renames the folder, so that no other process can change or publish it. Of those that share it,
   // one succeeds.
   absl::Status Claim();
+  // Whether another process has done so, and has not yet cleared up.
   bool ClaimedByAnother() const;
   void Remove();
 
  private:
-  // Another part may be publishing from one of this job's.
+  // The other workspaces for this destination. With `of_other_jobs`, less those from which a part
+  // of this job may be publishing.
   std::vector<std::filesystem::path> Others(bool of_other_jobs) const;
 
-  std::filesystem::path prefix_, folder_;
-  // What the names of this job's folders start with.
+  const std::filesystem::path prefix_;
+  std::filesystem::path folder_;
+  // What the paths of this job's folders start with.
   std::string job_;
   bool shared_ = false;
   File lock_;

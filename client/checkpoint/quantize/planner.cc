@@ -4,96 +4,54 @@
 
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
-#include "client/checkpoint/choose/advisor.h"
-#include "client/checkpoint/quantize/card.h"
-#include "client/checkpoint/steps/cast_file.h"
-#include "client/checkpoint/choose/survey.h"
-#include "client/checkpoint/steps/experts.h"
-#include "client/checkpoint/steps/modules.h"
-#include "client/checkpoint/quantize/steps.h"
 #include "client/checkpoint/calibration/ranges.h"
+#include "client/checkpoint/choose/advisor.h"
+#include "client/checkpoint/choose/choices.h"
+#include "client/checkpoint/model/types.h"
+#include "client/checkpoint/quantize/card.h"
+#include "client/checkpoint/quantize/steps.h"
+#include "client/checkpoint/steps/unquantized.h"
 
 namespace quantd {
 namespace {
 
-// Where a config keeps the model's own type, once `dtype` has been changed for a loader.
-constexpr std::string_view kSourceTypeKey = "quantd_source_dtype";
-
-void SetType(Config& config, const Config& name) {
-  if (!config.contains("torch_dtype")) config["dtype"] = name;
-  const auto set = [&](Config& part, const auto& again) -> void {
-    for (const auto& [key, value] : part.items()) {
-      if (key == "dtype" || key == "torch_dtype") value = name;
-      if (value.is_object() && key.ends_with("_config") && key != kQuantizationKey)
-        again(value, again);
-    }
+absl::Status NothingToQuantize(const Model& model, const Target& target, const Choices& choices) {
+  const std::span<const TensorChoice> tensors = choices.tensors();
+  const auto routed = [](const TensorChoice& one) {
+    return one.layer != nullptr && one.layer->routed;
   };
-  set(config, set);
-}
-
-// A plan that writes the model unquantized.
-absl::StatusOr<Plan> PlanWide(const Model& model, DType dtype) {
-  if (model.IsAdapter()) {
-    return Invalid(model.path.native(),
-                   " is an adapter, and not a model; merge it into its base model first");
-  }
-  Plan plan{.is_folder = true, .config = model.config, .weights = true};
-  for (const auto& [name, why] : model.left_out)
-    plan.warnings.push_back(absl::StrCat(name, " is not copied: ", why));
-  if (!DeclaresQuantization(model)) {
-    for (const auto& [name, tensor] : model.tensors) {
-      if (IsCastFile(model) || tensor->dtype.starts_with("F8") ||
-          name.ends_with(".weight_packed") || name.ends_with("_proj_blocks")) {
-        return Invalid(model.path.native(),
-                       " is quantized already, and has no config that says how");
-      }
-      plan.steps.push_back(Step::Copying(tensor));
-    }
-    return plan;
-  }
-  QD_ASSIGN_OR_RETURN(const Declared declared, ReadDeclared(model));
-  QD_ASSIGN_OR_RETURN(plan.steps, RestoringSteps(model, declared, dtype));
-  if (plan.config.is_null()) plan.config = Config::object();
-  plan.config.erase(kQuantizationKey);
-  if (Member(plan.config, "text_config").is_object())
-    plan.config["text_config"].erase(kQuantizationKey);
-  return plan;
-}
-
-absl::Status NothingToQuantize(const Model& model, const Target& target,
-                               const std::vector<Choice>& choices) {
-  const auto largest = std::ranges::max_element(choices, {}, [](const Choice& choice) {
-    const bool usual = choice.reason == Reason::kEmbedding || choice.reason == Reason::kHead;
-    return std::tuple(
-        choice.reason != Reason::kSetToKeep && choice.layer != nullptr && choice.layer->routed,
-        !usual, choice.wide->InputBytes());
-  });
-  if (target.flags.recipe == "nvfp4-experts" &&
-      std::ranges::none_of(
-          choices, [](const Choice& one) { return one.layer != nullptr && one.layer->routed; }))
+  if (target.spec.recipe() == "nvfp4-experts" && std::ranges::none_of(tensors, routed))
     return Invalid(model.path.native(),
                    " has no routed experts; for a dense model, give --recipe nvfp4-mixed");
-  return Invalid(model.path.native(), " has no weight that can be quantized",
-                 largest == choices.end() ? ""
-                                          : absl::StrCat("; for one, ", largest->wide->name, ": ",
-                                                         TextOf(largest->reason)));
+  const auto largest = std::ranges::max_element(tensors, {}, [&](const TensorChoice& one) {
+    const std::optional<Reason> reason = ReasonOf(one.outcome);
+    return std::tuple(reason != Reason::kSetToKeep && routed(one),
+                      reason != Reason::kEmbedding && reason != Reason::kHead,
+                      one.wide->InputBytes());
+  });
+  return Invalid(
+      model.path.native(), " has no weight that can be quantized",
+      largest == tensors.end()
+          ? ""
+          : absl::StrCat("; for one, ", largest->wide->name, ": ",
+                         TextOf(ReasonOf(largest->outcome).value_or(Reason::kAsStored))));
 }
 
-// Layers that are set to keep stay in their own format, unless that costs a loader. Within a
-// dialect, so do those that --skip names.
-Draft FirstDraft(const Model& model, const Request& request, const Drafter& drafter,
+// Quantized layers that are set to `keep` pass through in their own format, unless that costs a
+// loader. Within a dialect, so do those that --skip names.
+Draft FirstDraft(const Model& model, const Target& target, const Chooser& chooser,
                  const Advisor& advisor) {
-  Draft draft = drafter.For(request.target, request.audience);
+  Draft draft = chooser.Choose(target);
   if (!DeclaresQuantization(model)) return draft;
-  std::vector<Reason> leave = {Reason::kSetToKeep};
-  if (ReadDeclared(model)->dialect == request.target.dialect) leave.push_back(Reason::kSkipped);
-  if (std::ranges::find_first_of(draft.reasons, leave) == draft.reasons.end()) return draft;
-  Draft leaving = drafter.For(request.target, request.audience, leave);
-  return advisor.NoWorse(leaving, draft) ? leaving : draft;
+  std::vector<Reason> passing = {Reason::kSetToKeep};
+  if (ReadDeclared(model)->dialect == target.dialect) passing.push_back(Reason::kSkipped);
+  if (std::ranges::find_first_of(draft.obstacles, passing) == draft.obstacles.end()) return draft;
+  Draft with_passes = chooser.Choose(target, passing);
+  return advisor.NoWorse(with_passes, draft) ? with_passes : draft;
 }
 
-void WarnOfKept(Plan& plan) {
-  std::map<Reason, std::pair<int64_t, const Step*>> kept;
+void WarnOfUnquantized(Plan& plan) {
+  std::map<std::optional<Reason>, std::pair<int64_t, const Step*>> kept;
   const Step* restored = nullptr;
   for (const Step& step : plan.steps) {
     const bool puzzling = step.reason == Reason::kUnknownStack || step.reason == Reason::kNotLinear;
@@ -128,8 +86,8 @@ void WarnOfKept(Plan& plan) {
   }
 }
 
-void WarnOfLoaders(const Model& model, const Architecture& architecture, const Request& request,
-                   const Draft& draft, Plan& plan) {
+void WarnOfLoaders(const Model& model, const Architecture& architecture, const Draft& draft,
+                   Plan& plan) {
   if (model.config.is_null()) {
     plan.warnings.emplace_back(
         "the source has no config.json, so the output's holds only quantization_config");
@@ -148,45 +106,34 @@ void WarnOfLoaders(const Model& model, const Architecture& architecture, const R
   }
   // Under a promise, the other loaders are only listed.
   for (const Verdict& verdict : plan.verdicts) {
-    if (verdict.fails() && request.audience.loaders.empty())
+    if (verdict.fails() && draft.target.audience.loaders.empty())
       plan.warnings.push_back(verdict.AsText());
   }
 }
 
-std::vector<Verdict> JudgeWide(const Model& model, const Architecture& architecture,
-                               std::span<const std::string> unstacked) {
-  std::vector<Verdict> verdicts;
-  for (const View& view : ViewsOf(architecture, {}))
-    verdicts.push_back(Verdict::Of(view.loader, Judge({model, architecture}, view)));
-  if (!unstacked.empty()) {
-    verdicts.back() = {Loader::kTransformers, Effect::kWrongWeights,
-                       unstacked[0] + " cannot be stacked again, so it will not load them"};
-  }
-  return verdicts;
-}
-
 }  // namespace
 
-absl::StatusOr<Plan> PlanQuantize(const Model& model, const Request& request) {
+absl::StatusOr<Plan> PlanQuantize(const Model& model, const Target& target,
+                                  const Evidence& evidence) {
   const Architecture architecture(model);
   QD_ASSIGN_OR_RETURN(Plan plan, PlanWide(model, DType::kBf16));
-  if (request.target.dialect == &kGptOss && architecture.stacking() != Stacking::kInterleaved)
+  if (target.dialect == &kGptOss && architecture.stacking() != Stacking::kInterleaved)
     return Invalid(
         "the mxfp4 dialect is for model_type gpt_oss; for others use compressed-tensors");
-  QD_ASSIGN_OR_RETURN(const Chooser chooser, Chooser::Survey(model, architecture, request,
-                                                             std::move(plan.steps), plan.warnings));
-  const Drafter drafter = chooser.MakeDrafter();
-  QD_RETURN_IF_ERROR(drafter.CheckSettings(request.target));
-  const Advisor advisor(drafter, request);
-  const Draft first = FirstDraft(model, request, drafter, advisor);
-  if (std::ranges::count(first.reasons, Reason::kNone) == 0)
-    return NothingToQuantize(model, request.target, chooser.Choices(drafter, first));
-  if (request.target.kv_cache() && CachingModules(model, first.layers).empty())
+  QD_ASSIGN_OR_RETURN(const Survey survey,
+                      Survey::Of(model, architecture, target, evidence.too_lossy,
+                                 std::move(plan.steps), plan.warnings));
+  const Chooser chooser(model, architecture, survey.layers(), survey.facts());
+  QD_RETURN_IF_ERROR(chooser.CheckSettings(target));
+  const Advisor advisor(chooser, target);
+  const Draft first = FirstDraft(model, target, chooser, advisor);
+  if (!first.CastsAny()) return NothingToQuantize(model, target, Choices(survey, chooser, first));
+  if (target.kv_cache() && CachingModules(model, first.layers).empty())
     return Invalid("--kv-cache: quantd finds no attention with a KV cache in ",
                    model.path.native());
   QD_ASSIGN_OR_RETURN(const Draft draft, advisor.Adapt(first, plan.adaptations));
-  QD_RETURN_IF_ERROR(AddOutputs(model, architecture, draft, chooser.Choices(drafter, draft),
-                                request.statistics, plan));
+  QD_RETURN_IF_ERROR(
+      AddSteps(model, architecture, draft, Choices(survey, chooser, draft), evidence, plan));
   QD_RETURN_IF_ERROR(plan.CheckNames());
 
   if (draft.dtype != DefaultType(model) && !model.config.is_null()) {
@@ -197,35 +144,10 @@ absl::StatusOr<Plan> PlanQuantize(const Model& model, const Request& request) {
   }
   plan.config[kQuantizationKey] = draft.declared.quantization;
   plan.other_configs = draft.files;
-  QD_ASSIGN_OR_RETURN(plan.model_card, CardFor(model, request));
+  QD_ASSIGN_OR_RETURN(plan.model_card, CardFor(model, target, evidence.statistics != nullptr));
   plan.verdicts = advisor.Verdicts(draft);
-  WarnOfKept(plan);
-  WarnOfLoaders(model, architecture, request, draft, plan);
-  return plan;
-}
-
-absl::StatusOr<Plan> PlanUnquantized(const Model& model) {
-  return DeclaresQuantization(model) ? PlanDequantize(model, std::nullopt)
-                                     : PlanWide(model, DType::kBf16);
-}
-
-absl::StatusOr<Plan> PlanDequantize(const Model& model, std::optional<DType> dtype) {
-  if (IsCastFile(model)) return PlanUncast(model, dtype);
-  if (!model.is_folder)
-    return Invalid(model.path.native(),
-                   " is not a file that `quantctl cast` wrote; for a model, name its folder");
-  QD_RETURN_IF_ERROR(ReadDeclared(model).status());
-  const Config& source_type = Member(model.config, kSourceTypeKey);
-  const std::optional<DType> had = TypeNamed(source_type.is_null() ? TypeName(model) : source_type);
-  QD_ASSIGN_OR_RETURN(Plan plan, PlanWide(model, dtype.value_or(had.value_or(DType::kBf16))));
-  if (!source_type.is_null()) {
-    plan.config.erase(kSourceTypeKey);
-    SetType(plan.config, source_type);
-  }
-  const Architecture architecture(model);
-  plan.verdicts = JudgeWide(model, architecture, RestackExperts(architecture, plan));
-  if (plan.verdicts.back().fails()) plan.warnings.push_back(plan.verdicts.back().AsText());
-  QD_RETURN_IF_ERROR(plan.CheckNames());
+  WarnOfUnquantized(plan);
+  WarnOfLoaders(model, architecture, draft, plan);
   return plan;
 }
 

@@ -1,21 +1,28 @@
-// Plans the jobs on whole models.
+// Plans a quantize: chooses each layer's scheme, and turns that into steps, a config and a card.
 #pragma once
 
-#include <optional>
+#include <set>
+#include <string>
 
 #include "absl/status/statusor.h"
-#include "client/checkpoint/steps/plan.h"
+#include "client/checkpoint/calibration/statistics.h"
 #include "client/checkpoint/choose/target.h"
+#include "client/checkpoint/steps/plan.h"
 
 namespace quantd {
 
+// What is known of a model beyond its headers.
+struct Evidence {
+  // Tensors that have been measured, and must be left unquantized.
+  std::set<std::string> too_lossy;
+  // May be null.
+  const Statistics* statistics = nullptr;
+  // No weight is read to estimate an input's range, so the plan can be shown and not carried out.
+  bool headers_only = false;
+};
+
 // The model may be quantized itself.
-absl::StatusOr<Plan> PlanQuantize(const Model& model, const Request& request);
-
-// The model as loaders take it unquantized, whether or not it is.
-absl::StatusOr<Plan> PlanUnquantized(const Model& model);
-
-// Takes a quantized model or a cast file. With no `dtype`, tensors get the type that they had.
-absl::StatusOr<Plan> PlanDequantize(const Model& model, std::optional<DType> dtype);
+absl::StatusOr<Plan> PlanQuantize(const Model& model, const Target& target,
+                                  const Evidence& evidence = {});
 
 }  // namespace quantd

@@ -1,71 +1,55 @@
 #include "client/checkpoint/quantize/steps.h"
 
 #include <algorithm>
-#include <map>
+#include <cmath>
+#include <set>
 
 #include "absl/strings/strip.h"
 #include "base/status_macros.h"
-#include "client/checkpoint/model/names.h"
-#include "client/checkpoint/steps/modules.h"
 #include "client/checkpoint/calibration/ranges.h"
 #include "client/checkpoint/calibration/statistics.h"
+#include "client/checkpoint/model/names.h"
+#include "client/checkpoint/steps/modules.h"
 
 namespace quantd {
 namespace {
 
-// Weights that share a tensor-wide scale, or one that stands alone.
-struct Set {
-  std::vector<const Choice*> members;
+using ScaleSet = std::span<const TensorChoice* const>;
 
-  // Whether the source's codes can be kept.
-  bool Passes() const {
-    const Format format = members[0]->layer->scheme->format;
-    const QuantizedInput* first = members[0]->wide->quantized_input();
-    return std::ranges::all_of(members, [&](const Choice* member) {
-      const QuantizedInput* input = member->wide->quantized_input();
-      if (input == nullptr) return false;
-      const Format stored = input->cast.kernel.format;
-      return stored.index == first->cast.kernel.format.index &&
-             input->cast.options.global_scale == first->cast.options.global_scale &&
-             (stored.index == format.index || (stored.is<MxFp4>() && format.is<NvFp4>()));
-    });
-  }
+// The source's input scale, if it holds for the output.
+std::optional<float> StoredInputScale(ScaleSet set, const Storage& storage) {
+  const QuantizedInput* first = set[0]->wide->quantized_input();
+  const bool alike = std::ranges::all_of(set, [&](const TensorChoice* member) {
+    const QuantizedInput* input = member->wide->quantized_input();
+    return input != nullptr && input->input_scale && input->input_scale == first->input_scale &&
+           input->cast.kernel.format.index == storage.format.index;
+  });
+  if (!alike) return std::nullopt;
+  return first->cast.options.global_scale_divides == storage.global_scale_divides
+             ? *first->input_scale
+             : 1 / *first->input_scale;
+}
 
-  // The source's input scale, if it holds for the output.
-  std::optional<float> InputScale(const Storage& storage) const {
-    const QuantizedInput* first = members[0]->wide->quantized_input();
-    const bool alike = std::ranges::all_of(members, [&](const Choice* member) {
-      const QuantizedInput* input = member->wide->quantized_input();
-      return input != nullptr && input->input_scale && input->input_scale == first->input_scale &&
-             input->cast.kernel.format.index == storage.format.index;
-    });
-    if (!alike) return std::nullopt;
-    return first->cast.options.global_scale_divides == storage.global_scale_divides
-               ? *first->input_scale
-               : 1 / *first->input_scale;
-  }
-};
-
-class Outputs {
+class StepMaker {
  public:
-  Outputs(const Model& model, const Architecture& architecture, const Draft& draft,
-          std::span<const Choice> choices, const Statistics* statistics)
+  StepMaker(const Model& model, const Architecture& architecture, const Draft& draft,
+            const Choices& choices, const Evidence& evidence)
       : model_(model),
         dialect_(*draft.target.dialect),
-        statistics_(statistics),
-        ranges_(model, architecture, choices, statistics) {
-    for (const Choice& choice : choices) {
-      if (choice.quantized) sets_[KeyOf(choice)].members.push_back(&choice);
-    }
+        choices_(choices),
+        statistics_(evidence.statistics),
+        headers_only_(evidence.headers_only),
+        ranges_(model, architecture, choices.tensors(), evidence.statistics) {
     if (draft.target.kv_cache()) {
       for (std::string& module : CachingModules(model, draft.layers))
         caching_.insert(std::move(module));
     }
   }
 
-  absl::StatusOr<Step> For(const Choice& choice) {
-    QD_ASSIGN_OR_RETURN(Step step, choice.quantized ? Quantized(choice) : *choice.wide);
-    if (choice.reason != Reason::kNone) step.reason = choice.reason;
+  absl::StatusOr<Step> For(const TensorChoice& choice) {
+    const std::optional<Scheme> scheme = SchemeOf(choice.outcome);
+    QD_ASSIGN_OR_RETURN(Step step, scheme ? Quantized(choice, *scheme) : *choice.wide);
+    if (const std::optional<Reason> reason = ReasonOf(choice.outcome)) step.reason = reason;
     // The first of an attention's weights brings its KV scales.
     const std::string parent(ModuleOf(ModuleOf(step.name)));
     if (caching_.erase(parent) > 0) AddKvScales(parent, step);
@@ -76,23 +60,17 @@ class Outputs {
   const std::vector<std::string>& unseen() const { return unseen_; }
 
  private:
-  static std::string_view KeyOf(const Choice& choice) {
-    return choice.fused_set.empty() ? choice.wide->name : choice.fused_set;
-  }
-
-  absl::StatusOr<Step> Quantized(const Choice& choice) {
-    const Scheme& scheme = *choice.layer->scheme;
+  absl::StatusOr<Step> Quantized(const TensorChoice& choice, const Scheme& scheme) {
     const Storage storage = *dialect_.store(scheme.format);
-    const Set& set = sets_.at(KeyOf(choice));
+    const ScaleSet set = choices_.ScaleSetOf(choice);
     Step step;
-    if (set.Passes()) {
+    if (std::holds_alternative<ToPass>(choice.outcome)) {
       std::vector<SourceTensor> scales;
-      for (const Choice* member :
-           storage.format.is<NvFp4>() ? set.members : decltype(set.members)())
+      for (const TensorChoice* member : storage.format.is<NvFp4>() ? set : ScaleSet())
         scales.push_back(member->wide->quantized_input()->scale);
       step = PassStep(*choice.wide, storage, std::move(scales));
     } else {
-      step = QuantizeStep(*choice.wide, storage, choice.fused_set);
+      step = QuantizeStep(*choice.wide, storage, choice.scale_set);
       if (statistics_ != nullptr && !storage.stacks) QD_RETURN_IF_ERROR(Calibrate(choice, step));
     }
     if (scheme.inputs != Inputs::kStatic) return step;
@@ -102,7 +80,7 @@ class Outputs {
     return step;
   }
 
-  absl::Status Calibrate(const Choice& choice, Step& step) {
+  absl::Status Calibrate(const TensorChoice& choice, Step& step) {
     auto& quantize = std::get<Quantize>(step.action);
     QD_ASSIGN_OR_RETURN(quantize.statistics,
                         statistics_->Of(ModuleOf(step.name), quantize.cast.window.columns));
@@ -111,11 +89,15 @@ class Outputs {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<float> InputScale(const Choice& choice, const Set& set, const Storage& storage) {
-    if (const std::optional<float> own = set.InputScale(storage); own && statistics_ == nullptr)
+  absl::StatusOr<float> InputScale(const TensorChoice& choice, ScaleSet set,
+                                   const Storage& storage) {
+    if (headers_only_) return NAN;
+    if (const std::optional<float> own = StoredInputScale(set, storage);
+        own && statistics_ == nullptr)
       return *own;
     float amax = 0;
-    for (const Choice* member : choice.layer->routed ? std::vector{&choice} : set.members) {
+    const TensorChoice* const alone = &choice;
+    for (const TensorChoice* member : choice.layer->routed ? ScaleSet(&alone, 1) : set) {
       QD_ASSIGN_OR_RETURN(const float own,
                           ranges_.OfInput(*member->layer, ModuleOf(member->wide->name)));
       amax = std::max(amax, own);
@@ -138,36 +120,37 @@ class Outputs {
 
   const Model& model_;
   const Dialect& dialect_;
+  const Choices& choices_;
   const Statistics* statistics_;
+  const bool headers_only_;
   Ranges ranges_;
-  std::map<std::string_view, Set> sets_;
   std::set<std::string> caching_;
   std::vector<std::string> unseen_;
 };
 
 }  // namespace
 
-absl::Status AddOutputs(const Model& model, const Architecture& architecture, const Draft& draft,
-                        std::span<const Choice> choices, const Statistics* statistics, Plan& plan) {
-  Outputs outputs(model, architecture, draft, choices, statistics);
+absl::Status AddSteps(const Model& model, const Architecture& architecture, const Draft& draft,
+                      const Choices& choices, const Evidence& evidence, Plan& plan) {
+  StepMaker maker(model, architecture, draft, choices, evidence);
   plan.steps.clear();
-  plan.steps.reserve(choices.size());
-  for (const Choice& choice : choices) {
-    QD_ASSIGN_OR_RETURN(Step step, outputs.For(choice));
+  plan.steps.reserve(choices.tensors().size());
+  for (const TensorChoice& choice : choices.tensors()) {
+    QD_ASSIGN_OR_RETURN(Step step, maker.For(choice));
+    const std::optional<Scheme> scheme = SchemeOf(choice.outcome);
     const Layer* layer = choice.layer;
     const Role role = layer == nullptr ? Role::kOther
                       : layer->routed  ? Role::kExperts
                                        : layer->info.role;
-    Plan::Share& share =
-        plan.roles[{role, std::string(choice.quantized ? layer->scheme->name() : "keep")}];
+    Plan::Share& share = plan.roles[{role, std::string(scheme ? scheme->name() : "keep")}];
     ++share.tensors;
     share.input_bytes += step.InputBytes(), share.output_bytes += step.OutputBytes();
     plan.steps.push_back(std::move(step));
   }
-  if (!outputs.unseen().empty()) {
+  if (!maker.unseen().empty()) {
     plan.warnings.push_back(absl::StrCat(
-        outputs.unseen().size(), " weights have no statistics, and are cast without, such as ",
-        outputs.unseen()[0]));
+        maker.unseen().size(), " weights have no statistics, and are cast without, such as ",
+        maker.unseen()[0]));
   }
   return absl::OkStatus();
 }

@@ -8,7 +8,6 @@
 namespace quantd {
 namespace {
 
-constexpr char kKey[] = "quantd.cast";
 constexpr int kVersion = 1;
 
 std::string PartName(const std::string& tensor, Part part) {
@@ -25,7 +24,8 @@ TensorEntry PartEntry(const std::string& tensor, const Shape& shape, const Cast&
   }
   if (part == kTransposedData)
     return Entry(PartName(tensor, part), "U8", {extent.rows, extent.row_bytes});
-  const bool flat = cast.options.swizzled || format.region_rows == kWhole;
+  const bool flat =
+      cast.options.scale_layout != ScaleLayout::kPlain || format.region_rows == kWhole;
   return Entry(PartName(tensor, part), format.float_scales() ? "F32" : "U8",
                flat ? Shape{extent.bytes() / format.scale_bytes}
                     : Shape{extent.rows, extent.row_bytes / format.scale_bytes});
@@ -75,7 +75,7 @@ absl::StatusOr<Step> UncastStep(const Model& model, const std::string& name, con
 }  // namespace
 
 bool IsCastFile(const Model& model) {
-  return model.shards.size() == 1 && model.shards[0]->header.metadata.contains(kKey);
+  return model.shards.size() == 1 && model.shards[0]->header.metadata.contains(kCastKey);
 }
 
 absl::StatusOr<Plan> PlanCast(const Model& model, Format format, Orientation orientation,
@@ -102,10 +102,10 @@ absl::StatusOr<Plan> PlanCast(const Model& model, Format format, Orientation ori
   QD_RETURN_IF_ERROR(faults.status());
   QD_RETURN_IF_ERROR(plan.CheckNames());
   for (const auto& [key, value] : model.shards[0]->header.metadata) plan.metadata[key] = value;
-  plan.metadata[kKey] = Json{
+  plan.metadata[kCastKey] = Json{
       {"version", kVersion},
       {"format", NameOf(format)},
-      {"scale_layout", options.swizzled ? "swizzled" : "plain"},
+      {"scale_layout", NameOf(options.scale_layout)},
       {"tensors", records}}.dump();
   return plan;
 }
@@ -113,14 +113,16 @@ absl::StatusOr<Plan> PlanCast(const Model& model, Format format, Orientation ori
 absl::StatusOr<Plan> PlanUncast(const Model& model, std::optional<DType> dtype) {
   Plan plan{.metadata = model.shards[0]->header.metadata};
   const std::string& path = model.path.native();
-  QD_ASSIGN_OR_RETURN(const Json about,
-                      About(absl::StrCat(path, ": ", kKey), ParseJsonObject(plan.metadata[kKey])));
-  plan.metadata.erase(kKey);
+  QD_ASSIGN_OR_RETURN(const Json about, About(absl::StrCat(path, ": ", kCastKey),
+                                              ParseJsonObject(plan.metadata[kCastKey])));
+  plan.metadata.erase(kCastKey);
   if (Count(Member(about, "version")) != kVersion) {
     return Invalid(path, " is a cast file of version ", Member(about, "version").dump(),
                    ", and this quantctl reads version ", kVersion);
   }
-  Cast cast{{.op = Op::kDequantize}, {}, {.swizzled = Member(about, "scale_layout") == "swizzled"}};
+  Cast cast{{.op = Op::kDequantize}};
+  if (Member(about, "scale_layout") == "swizzled")
+    cast.options.scale_layout = ScaleLayout::kSwizzled;
   QD_ASSIGN_OR_RETURN(cast.kernel.format, About(path, ParseFormat(Text(Member(about, "format")))));
   Faults faults;
   std::set<std::string> parts;

@@ -77,7 +77,7 @@ absl::StatusOr<std::vector<Step>> SplitStack(const Model& model, const Architect
           absl::StrCat(holder, ".", expert, ".", name, ".weight"), stack->dtype, {rows, columns}));
       part->offset = std::exchange(offset, offset + (inputs_first ? rows * size : part->bytes));
       Step& step = steps.emplace_back(Step::Copying({stack.shard, part.get(), part}));
-      if (inputs_first) std::get<Copy>(step.action).from.layout = {shape[2] * size, rows};
+      if (inputs_first) std::get<Copy>(step.action).from.strides = {shape[2] * size, rows};
     }
   }
   return steps;
@@ -96,7 +96,7 @@ void Stack(const std::vector<Step*>& steps, const std::string& name, int64_t per
     output.tensor = Entry(name, part.dtype, shape);
     output.offset = i / per_expert * per_expert * part.bytes +
                     i % per_expert * (inputs_first ? rows * size : part.bytes);
-    if (inputs_first) output.layout = {outputs * size, rows};
+    if (inputs_first) output.strides = {outputs * size, rows};
     ++i;
   }
 }

@@ -5,30 +5,22 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/hash.h"
+#include "base/version.h"
 #include "kernels/names.h"
 
 namespace quantd {
 namespace {
-
-// Raise it with any change to the bytes that a cast gives, so that no job mixes old files and new.
-constexpr int kArithmeticVersion = 1;
 
 // Hugging Face's cache names a file by its SHA-256, so each host's own download is the same source.
 // Some stores give every file one time, so others go by samples of their bytes too.
 std::string Identity(const Shard& shard) {
   if (shard.file.remote() != nullptr) return shard.file.remote()->Identity();
   const std::filesystem::path& path = shard.file.path();
-  std::string text = path.filename();
-  if (text.size() == 64 && path.parent_path().filename() == "blobs") return text;
-  constexpr int64_t kSamples = 256, kSampleBytes = 256;
-  const int64_t size = shard.header.tensors.back().offset + shard.header.tensors.back().bytes;
-  std::string sample(std::min(size, kSampleBytes), '\0');
-  for (int64_t i = 1; i <= kSamples; ++i) {
-    shard.file.Read((size - std::ssize(sample)) * i / kSamples, std::ssize(sample), sample.data())
-        .IgnoreError();
-    text += sample;
-  }
-  return absl::StrCat(Digest(text), "@", shard.modified_ns);
+  const std::string name = path.filename();
+  if (name.size() == 64 && path.parent_path().filename() == "blobs") return name;
+  constexpr int64_t kSampleBytes = 256;
+  return absl::StrCat(name, SampledDigest(shard.file, kSampleBytes).value_or(""), "@",
+                      shard.modified_ns);
 }
 
 // Writes actions out whole. Each struct is taken apart by a structured binding, so a new field
@@ -91,24 +83,24 @@ class Describer {
     const auto& [kernel, window, options] = cast;
     const auto& [op, format, dtype, orientation, traffic_variant, fused, calibrated] = kernel;
     const auto& [total_rows, total_columns, row, column, rows, columns] = window;
-    const auto& [swizzled, amax, global_scale, divides, amax_cap, rounding, seed, layout,
-                 fused_options, wide, in_memory, experts] = options;
+    const auto& [layout, amax, global_scale, divides, amax_cap, rounding, seed, fused_options, wide,
+                 in_memory, experts] = options;
     const auto& [limit, alpha, beta, epsilon, plus_one] = fused_options;
     All(fused, layout, limit, alpha, beta, epsilon, plus_one, wide, in_memory, experts, calibrated);
     All(op, format, dtype, orientation, traffic_variant, total_rows, total_columns, row, column,
-        rows, columns, swizzled, amax, global_scale, divides, amax_cap, rounding, seed);
+        rows, columns, amax, global_scale, divides, amax_cap, rounding, seed);
   }
-  void Add(const Layout& layout) {
-    const auto& [pitch, transposed_rows] = layout;
+  void Add(const Strides& strides) {
+    const auto& [pitch, transposed_rows] = strides;
     All(pitch, transposed_rows);
   }
   void Add(const WideInput& input) {
-    const auto& [tensor, layout] = input;
-    All(tensor, layout);
+    const auto& [tensor, strides] = input;
+    All(tensor, strides);
   }
   void Add(const WideOutput& output) {
-    const auto& [tensor, layout, offset] = output;
-    All(tensor, layout, offset);
+    const auto& [tensor, strides, offset] = output;
+    All(tensor, strides, offset);
   }
   // The global scale's value is in the cast, and an input's scale in a step's constants.
   void Add(const QuantizedInput& input) {
@@ -155,7 +147,7 @@ Fingerprints::Fingerprints(const Plan& plan) {
   std::string all = DumpConfig(plan.config);
   for (const auto& [name, config] : plan.other_configs) all += name + DumpConfig(config);
   for (const std::span<const Step> file : plan.Files()) {
-    std::string text = absl::StrCat(kArithmeticVersion, Dump(Json(plan.metadata)));
+    std::string text = absl::StrCat(kVersion, Dump(Json(plan.metadata)));
     for (const Step& step : file)
       absl::StrAppend(&text, describer.Of(step.action), describer.Of(step.constants),
                       sets[step.fused_set()]);

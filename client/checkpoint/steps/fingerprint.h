@@ -12,7 +12,7 @@ struct Fingerprints {
   explicit Fingerprints(const Plan& plan);
 
   // Of each of Plan::Files. It covers the steps, the source's files that they and their fused
-  // partners read, and the version of the arithmetic.
+  // partners read, and the release, so that no job mixes the files of two.
   std::vector<std::string> files;
   // Of those and the configs.
   std::string whole;

@@ -133,7 +133,7 @@ Step QuantizeStack(const Step& wide, const Storage& storage) {
   Quantize quantize =
       QuantizeInPlaceOf(wide, storage.format, Window::Whole(shape[0] * shape[2], shape[1]));
   if (auto* input = std::get_if<WideInput>(&quantize.from))
-    input->layout.transposed_rows = shape[2];
+    input->strides.transposed_rows = shape[2];
   const int64_t blocks = shape[1] / storage.format->region_columns;
   quantize.to[kData] = Entry(wide.name + storage.data, storage.data_type,
                              {shape[0], shape[2], blocks, kStackBlockBytes});
@@ -165,7 +165,7 @@ Step QuantizeStep(const Step& wide, const Storage& storage, std::string fused_se
   quantize.global_scale = GlobalScaleEntry(module, storage);
   quantize.global_scale_divides = storage.global_scale_divides;
   quantize.fused_set = std::move(fused_set);
-  return {weight.name, std::move(quantize), Reason::kNone, ShapeConstants(weight, storage)};
+  return {weight.name, std::move(quantize), std::nullopt, ShapeConstants(weight, storage)};
 }
 
 Step PassStep(const Step& wide, const Storage& storage, std::vector<SourceTensor> set_scales) {
@@ -185,7 +185,7 @@ Step PassStep(const Step& wide, const Storage& storage, std::vector<SourceTensor
   pass.scale = Entry(module + storage.scale, scale_type, StoredScaleShape(cast, storage));
   pass.global_scale = GlobalScaleEntry(module, storage);
   pass.global_scale_divides = storage.global_scale_divides;
-  const Reason reason = pass.converts() ? Reason::kNone : Reason::kAsStored;
+  const auto reason = pass.converts() ? std::nullopt : std::optional(Reason::kAsStored);
   if (pass.converts()) pass.set_scales = std::move(set_scales);
   return {weight.name, std::move(pass), reason, ShapeConstants(weight, storage)};
 }

@@ -35,6 +35,15 @@ std::set<const Shard*> Plan::Shards() const {
   return shards;
 }
 
+std::vector<std::string> Plan::ReadOnlyRoots() const {
+  std::set<std::string> roots;
+  for (const Shard* shard : Shards()) {
+    if (shard->file.remote() == nullptr)
+      roots.insert(shard->file.path().parent_path().native() + ":ro");
+  }
+  return {roots.begin(), roots.end()};
+}
+
 absl::Status Plan::CheckNames() const {
   std::set<std::string> names;
   for (const Step& step : steps) {

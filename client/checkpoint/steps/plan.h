@@ -43,6 +43,8 @@ struct Plan {
 
   int64_t InputBytes() const;
   int64_t OutputBytes() const;
+  // The --data-root values that let a private daemon read its inputs.
+  std::vector<std::string> ReadOnlyRoots() const;
   // Those that the steps read.
   std::set<const Shard*> Shards() const;
   // Refuses two outputs of one name.

@@ -26,8 +26,6 @@ void ForEachOutput(const Step& step, const Visit& visit) {
 
 std::string_view TextOf(Reason reason) {
   switch (reason) {
-    case Reason::kNone:
-      return "";
     case Reason::kVector:
       return "norm, bias or other vector";
     case Reason::kNotFloat:
@@ -94,7 +92,7 @@ Constant FloatConstant(std::string name, Shape shape, float value) {
           {reinterpret_cast<const char*>(&value), sizeof(value)}};
 }
 
-Step Step::Copying(const SourceTensor& tensor, Reason reason) {
+Step Step::Copying(const SourceTensor& tensor, std::optional<Reason> reason) {
   return {tensor->name, Copy{{tensor}, {*tensor.entry}}, reason};
 }
 

@@ -14,7 +14,6 @@ namespace quantd {
 
 // Why a tensor is not quantized.
 enum class Reason : uint8_t {
-  kNone,
   kVector,
   kNotFloat,
   kNotLinear,
@@ -46,18 +45,18 @@ enum class Reason : uint8_t {
 std::string_view TextOf(Reason reason);
 
 // How a file holds unquantized values. See Place.
-struct Layout {
+struct Strides {
   int64_t pitch = 0, transposed_rows = 0;
 };
 
 struct WideInput {
   SourceTensor tensor;
-  Layout layout;
+  Strides strides;
 };
 
 struct WideOutput {
   TensorEntry tensor;
-  Layout layout;
+  Strides strides;
   // A step may write only a part of the tensor, from here. The step with the first part comes
   // first, and the others follow it.
   int64_t offset = 0;
@@ -133,11 +132,12 @@ struct Step {
   // Of the wide tensor.
   std::string name;
   std::variant<Copy, Dequantize, Quantize, Compare, Pass> action;
-  Reason reason = Reason::kNone;
+  // Absent if it is cast.
+  std::optional<Reason> reason;
   // Written beside it: a shape, and scales of activations and of the KV cache.
   std::vector<Constant> constants;
 
-  static Step Copying(const SourceTensor& tensor, Reason reason = Reason::kNone);
+  static Step Copying(const SourceTensor& tensor, std::optional<Reason> reason = std::nullopt);
 
   // Null if it does something else.
   template <class Action>
@@ -145,6 +145,7 @@ struct Step {
     return std::get_if<Action>(&action);
   }
   bool Quantizes() const { return As<Quantize>() != nullptr; }
+  bool Calibrated() const { return Quantizes() && cast()->kernel.calibrated; }
   // What a daemon runs. Null for a copy or a pass.
   const Cast* cast() const;
   // Null if it reads unquantized values.

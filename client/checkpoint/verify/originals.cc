@@ -5,8 +5,8 @@
 #include <map>
 
 #include "base/status_macros.h"
-#include "client/checkpoint/steps/experts.h"
 #include "client/checkpoint/choose/layers.h"
+#include "client/checkpoint/steps/experts.h"
 #include "client/job.h"
 
 namespace quantd {
@@ -78,6 +78,7 @@ std::map<std::string, WideInput> Originals(const Model& originals,
 
 absl::StatusOr<std::vector<Step>> MatchOriginals(const std::vector<Step>& steps,
                                                  const Model& originals,
+                                                 const std::function<absl::Status()>& go_on,
                                                  std::vector<std::string>& faults) {
   std::map<std::string_view, const Step*> found;
   for (const Step& step : steps) found[step.name] = &step;
@@ -87,7 +88,8 @@ absl::StatusOr<std::vector<Step>> MatchOriginals(const std::vector<Step>& steps,
     if (step == found.end()) {
       if (!IsRemade(name, originals)) faults.push_back(name + " is missing");
     } else if (const auto* copy = step->second->As<Copy>();
-               copy != nullptr && original.layout.transposed_rows == 0) {
+               copy != nullptr && original.strides.transposed_rows == 0) {
+      QD_RETURN_IF_ERROR(go_on());
       QD_ASSIGN_OR_RETURN(const bool same, SameValues(copy->from.tensor, original.tensor));
       if (!same) faults.push_back(name + " is not quantized, and differs from its original");
     }
@@ -107,7 +109,7 @@ absl::StatusOr<std::vector<Step>> MatchOriginals(const std::vector<Step>& steps,
     }
     Compare compare{dequantize->from, input->second};
     compare.from.cast.kernel.dtype = *dtype;
-    if (shape.size() == 3) compare.original.layout = dequantize->to.layout;
+    if (shape.size() == 3) compare.original.strides = dequantize->to.strides;
     comparisons.push_back({step.name, compare});
   }
   return comparisons;

@@ -1,6 +1,7 @@
 // Sets a quantized checkpoint beside the model that it was made from.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,7 @@ namespace quantd {
 // be as it was. Returns a comparison for each of the others.
 absl::StatusOr<std::vector<Step>> MatchOriginals(const std::vector<Step>& steps,
                                                  const Model& originals,
+                                                 const std::function<absl::Status()>& go_on,
                                                  std::vector<std::string>& faults);
 
 }  // namespace quantd

@@ -5,13 +5,14 @@
 
 #include "base/status_macros.h"
 #include "base/thread_pool.h"
-#include "client/checkpoint/model/names.h"
+#include "client/checkpoint/calibration/ranges.h"
 #include "client/checkpoint/choose/advisor.h"
 #include "client/checkpoint/choose/layers.h"
+#include "client/checkpoint/model/names.h"
+#include "client/checkpoint/model/types.h"
 #include "client/checkpoint/steps/modules.h"
-#include "client/checkpoint/verify/originals.h"
-#include "client/checkpoint/calibration/ranges.h"
 #include "client/checkpoint/steps/scan.h"
+#include "client/checkpoint/verify/originals.h"
 
 namespace quantd {
 namespace {
@@ -67,7 +68,7 @@ class Inspection {
     }
   }
 
-  void CheckSelection(std::vector<std::string>& faults) const {
+  void CheckLists(std::vector<std::string>& faults) const {
     for (size_t i = 0; i < steps_.size(); ++i) {
       const Step& step = steps_[i];
       const std::optional<size_t>& layer = layer_of_[i];
@@ -114,29 +115,36 @@ class Inspection {
   }
 
   std::vector<Verdict> Verdicts(const Audience& audience) const {
-    std::vector<Given> given;
+    std::vector<LayerFacts> facts;
     std::vector<Layer> afresh = layers_;
     for (Layer& layer : afresh) {
-      given.push_back({ReasonFor(layer.info.kind)});
+      facts.push_back({ObstacleOf(layer.info.kind)});
       layer.odd_parts.clear();
     }
-    const Drafter drafter(model_, architecture_, std::move(afresh), given);
-    const Request request{
-        .target = Target::Parse(declared_.scheme_of("").name(), declared_.dialect->name)
-                      .value_or(Target::All()[0]),
-        .audience = {.ranks = audience.ranks},
-        .command = "quantctl quantize ORIGINAL DST"};
+    const Chooser chooser(model_, architecture_, std::move(afresh), facts);
+    const Target target = TargetToMakeIt().For({.ranks = audience.ranks});
     const Subject subject{model_,     architecture_,       layers_,
                           &declared_, DefaultType(model_), audience.ranks};
     std::vector<Verdict> verdicts;
-    for (const View& view : drafter.views()) {
+    for (const View& view : chooser.views()) {
       Verdict& verdict = verdicts.emplace_back(Verdict::Of(view.loader, Judge(subject, view)));
-      if (verdict.fails()) verdict.instead = Advisor(drafter, request).Instead({view.loader});
+      if (verdict.fails()) verdict.instead = Advisor(chooser, target).Instead({view.loader});
     }
     return verdicts;
   }
 
  private:
+  // As near as one format comes.
+  Target TargetToMakeIt() const {
+    v1::QuantizeSpec spec;
+    spec.set_source("ORIGINAL");
+    spec.set_destination("DST");
+    spec.set_format(declared_.scheme_of("").name());
+    if (absl::StatusOr<Target> own = Target::Parse(spec, *declared_.dialect); own.ok()) return *own;
+    spec.set_format(Fp8Row::kName);
+    return Target::Parse(spec).value();
+  }
+
   const Model& model_;
   const Architecture architecture_;
   const Declared& declared_;
@@ -145,12 +153,14 @@ class Inspection {
   std::vector<Layer> layers_;
 };
 
-absl::Status ScanAll(const std::vector<Step>& steps, std::vector<std::string>& faults) {
+absl::Status ScanAll(const std::vector<Step>& steps, const std::function<absl::Status()>& go_on,
+                     std::vector<std::string>& faults) {
   std::vector<std::string> found(steps.size());
   QD_RETURN_IF_ERROR(ThreadPool(std::min(AvailableCores(), 16))
                          .ForUntilError(std::ssize(steps), [&](int64_t i) -> absl::Status {
                            const QuantizedInput* input = steps[i].quantized_input();
                            if (input == nullptr) return absl::OkStatus();
+                           QD_RETURN_IF_ERROR(go_on());
                            QD_ASSIGN_OR_RETURN(const Scan scan, Scan::Of(*input));
                            found[i] = scan.Fault(*input);
                            return absl::OkStatus();
@@ -162,20 +172,26 @@ absl::Status ScanAll(const std::vector<Step>& steps, std::vector<std::string>& f
 }  // namespace
 
 absl::StatusOr<Findings> Verify(const Model& model, const Model* originals,
-                                const Audience& audience) {
+                                const Audience& audience,
+                                const std::function<absl::Status()>& go_on) {
   QD_ASSIGN_OR_RETURN(const Declared declared, ReadDeclared(model));
   QD_ASSIGN_OR_RETURN(const std::vector<Step> steps, RestoringSteps(model, declared, DType::kBf16));
   Findings findings;
   for (const std::string& name : model.misfiled)
     findings.faults.push_back("the index does not give the file that holds " + name);
+  if (const std::string named = Text(Member(model.config, kWeightsKey));
+      !named.empty() && !model.directory->Has(named))
+    findings.faults.push_back(
+        absl::StrCat("the config's ", kWeightsKey, " names ", named, ", which is not there"));
   const Inspection inspection(model, declared, steps);
   inspection.CheckFusedSets(findings.faults);
-  inspection.CheckSelection(findings.faults);
+  inspection.CheckLists(findings.faults);
   inspection.CheckStoredScales(findings);
-  QD_RETURN_IF_ERROR(ScanAll(steps, findings.faults));
+  QD_RETURN_IF_ERROR(ScanAll(steps, go_on, findings.faults));
   findings.weights.verdicts = inspection.Verdicts(audience);
   if (originals != nullptr) {
-    QD_ASSIGN_OR_RETURN(findings.weights.steps, MatchOriginals(steps, *originals, findings.faults));
+    QD_ASSIGN_OR_RETURN(findings.weights.steps,
+                        MatchOriginals(steps, *originals, go_on, findings.faults));
   } else {
     std::ranges::copy_if(steps, std::back_inserter(findings.weights.steps),
                          [](const Step& step) { return step.cast() != nullptr; });

@@ -2,12 +2,13 @@
 // weights.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/checkpoint/steps/plan.h"
 #include "client/checkpoint/choose/target.h"
+#include "client/checkpoint/steps/plan.h"
 
 namespace quantd {
 
@@ -20,8 +21,9 @@ struct Findings {
 };
 
 // Reads the headers, the config, every scale and FP8 code, and with `originals`, which may be null,
-// the kept tensors.
+// the unquantized tensors. It asks `go_on` before each tensor.
 absl::StatusOr<Findings> Verify(const Model& model, const Model* originals,
-                                const Audience& audience = {});
+                                const Audience& audience,
+                                const std::function<absl::Status()>& go_on);
 
 }  // namespace quantd

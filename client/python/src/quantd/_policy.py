@@ -4,6 +4,7 @@ client/policy.h says the same, and tests/data/clients.json holds both to it.
 """
 
 import enum
+import re
 from typing import NamedTuple
 
 from grpc import StatusCode
@@ -32,12 +33,19 @@ _REMEDIES = {
     ]
 }
 
+# The oldest release of the daemon that a client works with.
+OLDEST_DAEMON = "0.2.0"
 MAX_SENDS = 3
 CONNECT_SECONDS = 5
 BUSY_SECONDS = 120
 PING_INTERVAL_SECONDS = 10
 PING_TIMEOUT_SECONDS = 20
 SLAB_BYTES = 2 << 20
+
+
+def is_too_old(version: str) -> bool:
+    theirs, oldest = ([*map(int, re.findall(r"\d+", one))] for one in (version, OLDEST_DAEMON))
+    return theirs < oldest
 
 
 def remedy_for(code: int) -> Remedy:

@@ -25,7 +25,8 @@ def find(name: str) -> str:
 def environment() -> dict[str, str]:
     """In which quantctl finds this Python, and the `hf` beside it."""
     scripts = sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user")
-    path = os.pathsep.join([*os.get_exec_path(), *scripts])
+    # That comes first, since its version is the one that the wheel asked for.
+    path = os.pathsep.join([scripts[0], *os.get_exec_path(), scripts[1]])
     return {"QUANTD_PYTHON": sys.executable, **os.environ, "PATH": path}
 
 

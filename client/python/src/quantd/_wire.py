@@ -22,11 +22,10 @@ Message = Any
 def _load_contract() -> SimpleNamespace:
     # Classes made from a descriptor work with any protobuf runtime. Generated code would not.
     encoded = resources.files("quantd").joinpath("contract.binpb").read_bytes()
-    (file,) = descriptor_pb2.FileDescriptorSet.FromString(encoded).file
-    types = descriptor_pool.DescriptorPool().AddSerializedFile(file.SerializeToString())
-    classes = {
-        n: message_factory.GetMessageClass(t) for n, t in types.message_types_by_name.items()
-    }
+    pool, classes = descriptor_pool.DescriptorPool(), {}
+    for file in descriptor_pb2.FileDescriptorSet.FromString(encoded).file:
+        types = pool.AddSerializedFile(file.SerializeToString()).message_types_by_name
+        classes |= {name: message_factory.GetMessageClass(one) for name, one in types.items()}
     return SimpleNamespace(**classes)
 
 
@@ -107,11 +106,17 @@ class Channels:
     def info(self) -> Message:
         """Unless it refuses the caller, a daemon that gives none in time is out of reach."""
         try:
-            return self.call("GetInfo", pb.GetInfoRequest(), _policy.CONNECT_SECONDS, False)
+            info = self.call("GetInfo", pb.GetInfoRequest(), _policy.CONNECT_SECONDS, False)
         except InvalidArgumentError:
             raise
         except Error as error:
             raise UnavailableError(str(error)) from None
+        if _policy.is_too_old(info.version):
+            raise InvalidArgumentError(
+                f"the daemon at {self.address}, quantd {info.version}, is too old for this client, "
+                f"which needs {_policy.OLDEST_DAEMON} or later"
+            )
+        return info
 
     def explain(self, error: Any, metadata: Metadata) -> Error:
         details = error.details()

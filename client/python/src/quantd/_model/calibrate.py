@@ -1,7 +1,6 @@
 """Gathers the statistics of every linear layer's inputs. docs/calibration.md has the file."""
 
 import json
-import os
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -96,19 +95,6 @@ class _Gatherer(lockstep.Observer):
         self._moments, self._of_experts, self._ranges, self._last = {}, set(), {}, None
 
 
-def _save(tensors: dict[str, torch.Tensor], about: dict[str, Any], path: Path) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        # safetensors would let only the owner read it, whatever the umask.
-        partial.touch()
-        mode = partial.stat().st_mode
-        save_file(tensors, partial, {"quantd.statistics": json.dumps(about)})
-        partial.chmod(mode)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def run(request: Request) -> dict[str, Any]:
     device, work = device_for(request), Path(request.work)
     # Most CPUs are slow in any other type.
@@ -117,7 +103,7 @@ def run(request: Request) -> dict[str, Any]:
     count, window = request.tokens or _DEFAULT_TOKENS, tokens.window_of(model.config, _WINDOW)
     if request.text_name:
         windows = tokens.text_windows(
-            request, request.model["folder"], work / "text", count, window
+            request, request.model["folder"], Path(request.text), count, window
         )
     else:
         windows = tokens.random_windows(model.config, count, window, seed=0)
@@ -131,10 +117,7 @@ def run(request: Request) -> dict[str, Any]:
     tensors = {name: one for file in gatherer.files for name, one in load_file(file).items()}
     text = Path(request.text_name).name or "random ids"
     about = {"version": _VERSION, "source": request.source, "text": text, "tokens": found}
-    _save(
-        tensors,
-        about | {"identity": request.identity, "shared": gatherer.shared},
-        Path(request.statistics),
-    )
+    about |= {"identity": request.identity, "shared": gatherer.shared}
+    save_file(tensors, request.statistics, {"quantd.statistics": json.dumps(about)})
     inputs = sum(name.endswith("/tokens") for name in tensors)
     return {"inputs": inputs, "tokens": found, "text": text, "device": name_of(device)}

@@ -79,7 +79,7 @@ def _windows(request: Request, config: Any) -> tuple[list[list[int]], str]:
     folder, window = request.original["folder"], tokens.window_of(config, _WINDOW)
     count = request.tokens or _DEFAULT_TOKENS
     if request.text_name:
-        path, name = Path(request.work, "text"), Path(request.text_name).name
+        path, name = Path(request.text), Path(request.text_name).name
     elif tokens.has_tokenizer(folder):
         path, name = Path(__file__).with_name("sample.txt"), "quantd's model-written sample"
     else:

@@ -1,11 +1,14 @@
-"""What quantctl asks of the worker, and how that answers. client/cli/model_runs.cc is its peer."""
+"""What quantctl asks of the worker, and how that answers.
+
+client/checkpoint/calibration/worker.cc is its peer.
+"""
 
 import json
 import sys
 from dataclasses import dataclass
 from typing import Any
 
-# What client/checkpoint/plan/listing.cc gives.
+# What client/checkpoint/calibration/listing.cc gives.
 Listing = dict[str, Any]
 
 
@@ -13,8 +16,10 @@ Listing = dict[str, Any]
 class Request:
     command: str
     model: Listing
-    # A folder for the worker's own files. If there is a text, it is there, as "text".
+    # A folder for the worker's own files.
     work: str
+    # Where to read the text, and what the user calls it. The second is empty if there is none.
+    text: str
     text_name: str
     # Zero for the default.
     tokens: int

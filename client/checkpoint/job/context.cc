@@ -1,0 +1,110 @@
+#include "client/checkpoint/job/context.h"
+
+#include <cerrno>
+
+#include "base/status_macros.h"
+#include "client/checkpoint/model/file_kinds.h"
+#include "client/checkpoint/output/pipeline.h"
+#include "client/checkpoint/storage/hub.h"
+#include "client/checkpoint/storage/remote_object.h"
+
+namespace quantd {
+
+namespace fs = std::filesystem;
+
+absl::Status JobContext::WillWrite(std::vector<NamedLocation> outputs) {
+  outputs_ = std::move(outputs);
+  return CheckApart(resources.files, outputs_);
+}
+
+absl::Status JobContext::WillRead(const std::string& role, const std::string& path) const {
+  if (path.empty()) return absl::OkStatus();
+  QD_RETURN_IF_ERROR(Location::ParsePath(path).status());
+  return CheckApart(std::array{NamedLocation{role, path}}, outputs_);
+}
+
+// A new output may lie in a model's folder, and so may an earlier one that is replaced. All else
+// there is the user's, whether or not the job reads it.
+absl::Status JobContext::CheckFilesOf(const Model& model, const std::string& role) const {
+  std::vector<NamedLocation> inputs = {{role, model.path, model.is_folder}};
+  const auto add = [&](std::string_view name, bool is_folder = false) {
+    inputs.push_back({"a file of " + role, model.path / name, is_folder});
+  };
+  if (!model.is_folder) return CheckApart(inputs, outputs_);
+  // A new file with one of these names would change which model the folder holds.
+  for (const std::string_view name : {kConfigName, kIndexName, kLoneName}) add(name);
+  if (!model.index_name.empty()) add(model.index_name);
+  for (const auto& shard : model.shards) add(shard->name);
+  for (const auto& [name, mode] : model.side_files) add(name);
+  for (const auto& [name, left] : model.left_out) {
+    if (left.kind != LeftOut::kForeign) add(name, left.kind == LeftOut::kFolder);
+  }
+  return CheckApart(inputs, outputs_);
+}
+
+absl::StatusOr<Model> JobContext::OpenOnHub(const Source& source) const {
+  const HubModel hub{source.text, source.revision};
+  const auto stop = [&] { return observer.ShouldStop(); };
+  if (!source.headers_only) {
+    if (source.before_fetch) QD_RETURN_IF_ERROR(source.before_fetch());
+    BeginStage(observer, v1::JobStage::KIND_FETCH, 0, hub.id);
+    QD_ASSIGN_OR_RETURN(const fs::path folder, hub.Download(GlobsNotToFetch(), stop));
+    return Model::Open(folder);
+  }
+  const absl::StatusOr<HubModel::Snapshot> snapshot = hub.Open();
+  if (absl::IsUnavailable(snapshot.status())) {
+    const absl::StatusOr<fs::path> cached = hub.FindInCache(GlobsNotToFetch(), stop);
+    if (cached.ok()) return Model::Open(*cached);
+  }
+  QD_RETURN_IF_ERROR(snapshot.status());
+  QD_ASSIGN_OR_RETURN(Model model, Model::Open(snapshot->files));
+  model.hub = {hub.id, snapshot->commit};
+  return model;
+}
+
+absl::StatusOr<Model> JobContext::OpenAt(const Location& location) const {
+  if (location.bucket().empty()) return Model::Open(location.shown());
+  QD_ASSIGN_OR_RETURN(const auto store, resources.open_store(location.bucket()));
+  const fs::path& key = location.path();
+  const std::string lone = key.extension() == ".safetensors" ? key.filename() : "";
+  QD_ASSIGN_OR_RETURN(auto files, OpenPrefix(store, lone.empty() ? key : key.parent_path(), lone));
+  return Model::Open(std::move(files), lone);
+}
+
+absl::StatusOr<Model> JobContext::OpenModel(const Source& source) const {
+  QD_ASSIGN_OR_RETURN(const Location location, Location::Parse(source.text));
+  std::error_code error;
+  const bool there = !location.bucket().empty() || fs::exists(source.text, error);
+  if (!there && (error || !LooksLikeHubId(source.text)))
+    return ErrnoStatus(error ? error.value() : ENOENT, source.text);
+  if (there && !source.revision.empty())
+    return Invalid("--revision is for a Hugging Face id, and ", source.text, " is not one");
+  if (there)
+    QD_RETURN_IF_ERROR(
+        CheckApart(std::array{NamedLocation{source.role, source.text, true}}, outputs_));
+  QD_ASSIGN_OR_RETURN(Model model, there ? OpenAt(location) : OpenOnHub(source));
+  // What is read on the Hub has no place that an output could reach.
+  if (there || model.shards[0]->file.remote() == nullptr)
+    QD_RETURN_IF_ERROR(CheckFilesOf(model, source.role));
+  QD_RETURN_IF_ERROR(GoOn(observer));
+  return model;
+}
+
+absl::StatusOr<std::unique_ptr<Output>> JobContext::OpenOutput(const std::string& destination,
+                                                               bool is_folder, bool overwrite,
+                                                               bool in_parts) const {
+  if (in_parts && !is_folder)
+    return Invalid(destination, " is one file, and has no parts for --shard");
+  QD_ASSIGN_OR_RETURN(const Location location, Location::Parse(destination));
+  const auto warn = [this](const std::string& warning) { observer.OnWarning(warning); };
+  return Output::Open(location, {is_folder, overwrite, in_parts, warn}, resources.open_store);
+}
+
+absl::StatusOr<std::vector<CastError>> JobContext::Measure(const Plan& plan) const {
+  QD_ASSIGN_OR_RETURN(const auto client, resources.connect(plan.ReadOnlyRoots()));
+  return Pipeline(plan, *client,
+                  BeginStage(observer, v1::JobStage::KIND_MEASURE, WorkBytes(plan.steps)))
+      .Measure();
+}
+
+}  // namespace quantd

@@ -1,0 +1,237 @@
+// quantize, dequantize and cast: three ways to plan, and one way to carry a plan out.
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <set>
+
+#include "base/status_macros.h"
+#include "client/checkpoint/calibration/worker.h"
+#include "client/checkpoint/job/commands.h"
+#include "client/checkpoint/job/spec.h"
+#include "client/checkpoint/job/summary.h"
+#include "client/checkpoint/model/file_kinds.h"
+#include "client/checkpoint/quantize/planner.h"
+#include "client/checkpoint/steps/cast_file.h"
+#include "client/checkpoint/steps/unquantized.h"
+#include "kernels/names.h"
+
+namespace quantd {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A job is too long to lose its report to a slip in a path.
+absl::Status CheckReportPath(const std::string& path) {
+  QD_ASSIGN_OR_RETURN(const Location report, Location::ParsePath(path));
+  std::error_code ignored;
+  if (fs::is_directory(path, ignored)) return ErrnoStatus(EISDIR, path);
+  if (fs::exists(path, ignored)) return absl::OkStatus();
+  return fs::is_directory(fs::absolute(path).parent_path(), ignored) &&
+                 fs::is_directory(report.path().parent_path(), ignored)
+             ? absl::OkStatus()
+             : ErrnoStatus(ENOENT, path);
+}
+
+// The stages that the three share, in their order.
+class Conversion {
+ public:
+  template <class Spec>
+  Conversion(const Spec& spec, JobContext& job)
+      : job_(job),
+        source_{"the source", spec.source(), spec.revision(), /*headers_only=*/spec.dry_run()},
+        overwrite_(spec.overwrite()),
+        dry_run_(spec.dry_run()),
+        summary_{.destination = spec.destination()} {
+    if constexpr (requires { spec.shard(); })
+      shard_ = spec.shard(), file_size_ = spec.max_file_bytes();
+    if constexpr (requires { spec.report(); }) report_ = spec.report();
+  }
+
+  // `is_folder` is what the output will be, if the source is a model on the Hub.
+  absl::StatusOr<Model*> Open(bool is_folder) {
+    if (!shard_.empty()) {
+      QD_ASSIGN_OR_RETURN(summary_.part, JobPart::Parse(shard_));
+    }
+    if (!file_size_.empty()) {
+      QD_ASSIGN_OR_RETURN(max_file_bytes_, ParseSize("--max-file-bytes", file_size_));
+    }
+    if (!report_.empty()) QD_RETURN_IF_ERROR(CheckReportPath(report_));
+    QD_RETURN_IF_ERROR(
+        job_.WillWrite({{"the output", summary_.destination}, {"--report", report_}}));
+    source_.before_fetch = [&]() -> absl::Status {
+      QD_RETURN_IF_ERROR(job_.resources.check_daemons());
+      // What --overwrite may replace depends on the model's files.
+      return overwrite_ ? absl::OkStatus() : CheckOutput({}, is_folder);
+    };
+    QD_ASSIGN_OR_RETURN(model_, job_.OpenModel(source_));
+    summary_.source = &model_;
+    BeginStage(job_.observer, v1::JobStage::KIND_CHECK);
+    return &model_;
+  }
+
+  // Takes a plan, which a later one may replace, and gives those of its warnings that are new.
+  void Take(Plan plan) {
+    plan.max_file_bytes = max_file_bytes_;
+    for (const std::string& warning : plan.warnings) {
+      if (warned_.insert(warning).second) job_.observer.OnWarning(warning);
+    }
+    summary_.plan = std::move(plan);
+  }
+
+  // Takes the first plan, and refuses a destination that could not hold it.
+  absl::Status Check(Plan plan) {
+    Take(std::move(plan));
+    const Manifest outline = Manifest::Outline(summary_.plan, model_);
+    for (const Manifest::Entry& entry : outline.others) {
+      if (entry.copied) summary_.copied.push_back(entry.name);
+    }
+    const absl::Status status = CheckOutput(outline, summary_.plan.is_folder);
+    if (!dry_run_ || status.ok()) return status;
+    job_.observer.OnWarning(absl::StrCat("a real run would be refused: ", status.message()));
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Report> Finish() {
+    if (!dry_run_) {
+      QD_RETURN_IF_ERROR(GoOn(job_.observer));
+      const auto start = std::chrono::steady_clock::now();
+      QD_ASSIGN_OR_RETURN(summary_.written, WritePlan(summary_.plan, model_, summary_.part,
+                                                      *output_, job_.resources, job_.observer));
+      summary_.seconds =
+          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    }
+    for (const std::string& warning : summary_.WarnOfResults()) job_.observer.OnWarning(warning);
+    Report report{summary_.AsJson(), summary_.AsText()};
+    // The run that published the output has written the whole report.
+    const bool reported = summary_.written && summary_.written->complete &&
+                          !summary_.written->published && summary_.part;
+    if (!report_.empty() && !reported) report.status = WriteNamedFile(report_, report.json);
+    return report;
+  }
+
+  Summary& summary() { return summary_; }
+
+ private:
+  absl::Status CheckOutput(const Manifest& outline, bool is_folder) {
+    QD_ASSIGN_OR_RETURN(output_, job_.OpenOutput(summary_.destination, is_folder, overwrite_,
+                                                 summary_.part.has_value()));
+    return output_->Check(outline);
+  }
+
+  JobContext& job_;
+  JobContext::Source source_;
+  const bool overwrite_, dry_run_;
+  std::string shard_, file_size_, report_;
+  int64_t max_file_bytes_ = 0;
+  Model model_;
+  std::unique_ptr<Output> output_;
+  std::set<std::string> warned_;
+  Summary summary_;
+};
+
+// The text may be as private as any other data, wherever it lies.
+absl::Status LeaveOutText(const std::string& text, Model& model) {
+  QD_ASSIGN_OR_RETURN(const Location place, Location::ParsePath(text));
+  std::erase_if(model.side_files, [&](const auto& file) {
+    const absl::StatusOr<Location> own = Location::Parse((model.path / file.first).native());
+    // A model's card is sometimes the text.
+    if (IsKnownModelFile(file.first) || !own.ok() || !own->IsWithin(place)) return false;
+    model.left_out[file.first] = {LeftOut::kFile, "the text to calibrate on"};
+    return true;
+  });
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::set<std::string>> FindTooLossy(Plan plan, double min_sqnr,
+                                                   const JobContext& job) {
+  std::erase_if(plan.steps, [](const Step& step) { return !step.Quantizes(); });
+  QD_ASSIGN_OR_RETURN(const std::vector<CastError> errors, job.Measure(plan));
+  std::set<std::string> names;
+  for (size_t i = 0; i < errors.size(); ++i) {
+    if (errors[i].SqnrDb() < min_sqnr) names.insert(plan.steps[i].name);
+  }
+  return names;
+}
+
+absl::StatusOr<Statistics> GatherStatistics(const v1::QuantizeSpec& spec, const Model& model,
+                                            const JobContext& job) {
+  QD_RETURN_IF_ERROR(job.resources.check_daemons());
+  QD_ASSIGN_OR_RETURN(Calibration calibration,
+                      Calibrate(ModelRun::Of(spec, job.resources.cpu_only), model, job.observer));
+  QD_ASSIGN_OR_RETURN(Model file, Model::Of(std::move(calibration.statistics)));
+  return Statistics::Open(std::move(file), model);
+}
+
+}  // namespace
+
+absl::StatusOr<Report> Run(const v1::QuantizeSpec& spec, JobContext& job) {
+  QD_ASSIGN_OR_RETURN(const Target target, Target::Parse(spec));
+  Conversion conversion(spec, job);
+  conversion.summary().target = &target;
+  QD_ASSIGN_OR_RETURN(Model* const model, conversion.Open(/*is_folder=*/true));
+  QD_RETURN_IF_ERROR(job.WillRead("--text", spec.text()));
+  if (spec.has_text()) QD_RETURN_IF_ERROR(LeaveOutText(spec.text(), *model));
+  std::optional<Statistics> statistics;
+  if (spec.has_statistics()) {
+    QD_ASSIGN_OR_RETURN(Model file, job.OpenModel({"the statistics", spec.statistics()}));
+    QD_ASSIGN_OR_RETURN(statistics, Statistics::Open(std::move(file), *model));
+  }
+  Evidence evidence{.statistics = statistics ? &*statistics : nullptr,
+                    .headers_only = spec.dry_run() || spec.calibrate()};
+  QD_ASSIGN_OR_RETURN(Plan plan, PlanQuantize(*model, target, evidence));
+  QD_RETURN_IF_ERROR(conversion.Check(std::move(plan)));
+  if (spec.dry_run() || (!spec.calibrate() && !spec.has_min_sqnr())) return conversion.Finish();
+
+  evidence.headers_only = false;
+  if (spec.calibrate()) {
+    QD_ASSIGN_OR_RETURN(statistics, GatherStatistics(spec, *model, job));
+    evidence.statistics = &*statistics;
+  }
+  if (spec.has_min_sqnr()) {
+    QD_ASSIGN_OR_RETURN(plan, PlanQuantize(*model, target, evidence));
+    QD_ASSIGN_OR_RETURN(evidence.too_lossy, FindTooLossy(std::move(plan), spec.min_sqnr(), job));
+  }
+  BeginStage(job.observer, v1::JobStage::KIND_PLAN);
+  QD_ASSIGN_OR_RETURN(plan, PlanQuantize(*model, target, evidence));
+  conversion.Take(std::move(plan));
+  return conversion.Finish();
+}
+
+absl::StatusOr<Report> Run(const v1::DequantizeSpec& spec, JobContext& job) {
+  std::optional<DType> dtype;
+  if (spec.has_dtype()) {
+    QD_ASSIGN_OR_RETURN(dtype, ParseDType(spec.dtype()));
+  }
+  Conversion conversion(spec, job);
+  QD_ASSIGN_OR_RETURN(const Model* const model, conversion.Open(/*is_folder=*/true));
+  QD_ASSIGN_OR_RETURN(Plan plan, PlanDequantize(*model, dtype));
+  QD_RETURN_IF_ERROR(conversion.Check(std::move(plan)));
+  return conversion.Finish();
+}
+
+absl::StatusOr<Report> Run(const v1::CastSpec& spec, JobContext& job) {
+  QD_ASSIGN_OR_RETURN(const Format format, ParseFormat(spec.format()));
+  const std::map<std::string, Orientation> orientations = {{"", Orientation::kRowwise},
+                                                           {"rowwise", Orientation::kRowwise},
+                                                           {"transposed", Orientation::kTransposed},
+                                                           {"both", Orientation::kBoth}};
+  if (!orientations.contains(spec.orientation()))
+    return Invalid("--orientation takes rowwise, transposed or both, not \"", spec.orientation(),
+                   "\"");
+  CastOptions options;
+  if (spec.scale_layout() == "swizzled") {
+    options.scale_layout = ScaleLayout::kSwizzled;
+  } else if (spec.has_scale_layout() && spec.scale_layout() != "plain") {
+    return Invalid("--scale-layout takes plain or swizzled, not \"", spec.scale_layout(), "\"");
+  }
+  if (spec.has_stochastic_seed()) options.stochastic_seed = spec.stochastic_seed();
+  Conversion conversion(spec, job);
+  QD_ASSIGN_OR_RETURN(const Model* const model, conversion.Open(/*is_folder=*/false));
+  QD_ASSIGN_OR_RETURN(Plan plan,
+                      PlanCast(*model, format, orientations.at(spec.orientation()), options));
+  QD_RETURN_IF_ERROR(conversion.Check(std::move(plan)));
+  return conversion.Finish();
+}
+
+}  // namespace quantd

@@ -1,0 +1,23 @@
+// What the name of a file or a folder beside a model's weights says about it.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace quantd {
+
+inline constexpr std::string_view kSecondCopy = "a second copy of the weights";
+
+// Why an output must not have it. Empty if its name, from the top of the model's folder, gives no
+// reason. Models need files of too many kinds to list, so any other is taken to be the model's.
+std::string_view ReasonToLeaveOut(const std::filesystem::path& name, bool is_folder);
+
+// Whether loaders are known to read a file of this name, or it must travel with a model.
+bool IsKnownModelFile(const std::filesystem::path& name);
+
+// Globs of the large things that are left out, for a download to pass over.
+std::vector<std::string> GlobsNotToFetch();
+
+}  // namespace quantd

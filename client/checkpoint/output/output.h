@@ -1,0 +1,78 @@
+// Where a job's files go. A reader finds what was there before, then perhaps nothing that loads,
+// and then the whole of the new output.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "base/json.h"
+#include "client/checkpoint/output/manifest.h"
+#include "client/checkpoint/storage/location.h"
+#include "client/checkpoint/storage/store.h"
+
+namespace quantd {
+
+struct OutputOptions {
+  // Otherwise the output is one file.
+  bool is_folder = true;
+  // Replaces a file or an earlier checkpoint, and the unfinished work of another job.
+  bool overwrite = false;
+  // Other processes do other parts of the same job, and the last to finish publishes it.
+  bool in_parts = false;
+  std::function<void(const std::string&)> warn = [](const std::string& /*warning*/) {};
+};
+
+// A run calls Check; then Begin; then for each file Finished, or Start and Commit; and last Publish
+// or Abandon. Only the calls for a file may overlap. Any number of runs, of any jobs, may have one
+// destination at once, and may be killed at any point. tests/outputs holds each kind to this.
+class Output {
+ public:
+  using Entry = Manifest::Entry;
+
+  // It reads and writes nothing yet.
+  static absl::StatusOr<std::unique_ptr<Output>> Open(const Location& destination,
+                                                      const OutputOptions& options,
+                                                      const StoreOpener& open_store);
+  virtual ~Output() = default;
+
+  // Refuses what Begin would, whichever job this turns out to be, and writes nothing.
+  virtual absl::Status Check(const Manifest& outline) const = 0;
+  // Whether this very output has been published there, and every file is still as it was then.
+  virtual absl::StatusOr<bool> IsPublished(const Manifest& manifest) const = 0;
+  // Takes the destination for this job. `manifest` must outlive the calls below.
+  virtual absl::Status Begin(const Manifest& manifest) = 0;
+
+  // A folder that holds every started file, and that a daemon may be let into. Empty for none.
+  virtual std::string DataRoot() const { return ""; }
+  virtual int MostFilesAtOnce() const { return INT32_MAX; }
+  // Waits while another run is at work on the file, and holds that turn while the result is open.
+  virtual File TakeTurn(const Entry& /*entry*/) const { return {}; }
+
+  // What some run of this job gave Commit, if the file is still as that left it.
+  virtual absl::StatusOr<std::optional<Json>> Finished(const Entry& entry) const = 0;
+  // An empty file, which goes with the result unless it has been committed.
+  virtual absl::StatusOr<std::shared_ptr<const File>> Start(const Entry& entry) const = 0;
+  // The file is then finished for every run of this job, and no reader sees it yet.
+  virtual absl::Status Commit(const Entry& entry, const File& file, const Json& results,
+                              const std::function<absl::Status()>& go_on) = 0;
+
+  // Every file of weights must be finished. Adds the others, checks the whole, and makes it appear.
+  // Returns false if another run of this job has done so.
+  virtual absl::StatusOr<bool> Publish(const std::function<absl::Status()>& go_on) = 0;
+
+  // After a failure. Returns whether finished files remain, for a rerun or for the other parts.
+  virtual bool Abandon(bool rerun_may_help) = 0;
+  // Removes this job's unfinished work, once IsPublished has said that nobody needs it.
+  virtual void Discard(const Manifest& manifest) = 0;
+};
+
+// The refusals that every kind of output words alike.
+absl::Status Occupied(const Location& destination, const OutputOptions& options);
+absl::Status WouldDelete(const Location& destination, const std::string& stranger);
+absl::Status HasAnotherJob(const Location& destination);
+absl::Status LostAFinishedFile();
+
+}  // namespace quantd
