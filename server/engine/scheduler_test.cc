@@ -1,6 +1,7 @@
 #include "server/engine/scheduler.h"
 
 #include <future>
+#include <set>
 
 #include "base/testing.h"
 #include "server/engine/test_device.h"
@@ -162,10 +163,13 @@ TEST_F(SchedulerTest, ALostDeviceFailsTheQueueAndAllThatFollows) {
 
 TEST_F(SchedulerTest, StepsThatRunAloneNeverOverlapABatch) {
   std::atomic<bool> stop = false;
+  // How many launches had been made as each step ran.
+  std::set<size_t> moments;
   auto steps = std::async(std::launch::async, [&] {
     while (!stop) {
       EXPECT_OK(scheduler_.RunAlone([&] {
         const size_t before = device_.launches().size();
+        moments.insert(before);
         std::this_thread::sleep_for(std::chrono::microseconds(200));
         return before == device_.launches().size() ? absl::OkStatus()
                                                    : absl::InternalError("a batch ran");
@@ -188,6 +192,7 @@ TEST_F(SchedulerTest, StepsThatRunAloneNeverOverlapABatch) {
   for (auto& client : clients) client.get();
   stop = true;
   steps.get();
+  EXPECT_GT(moments.size(), 1) << "no step ran between batches";
   EXPECT_EQ(scheduler_.load(), 0);
 }
 

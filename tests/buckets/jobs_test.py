@@ -106,7 +106,7 @@ def test_a_killed_job_resumes(bucket, expected):
     assert bucket.files("killed") == expected
 
 
-@pytest.mark.parametrize("fault", ["cut", Refusal(503)])
+@pytest.mark.parametrize("fault", ["cut", Refusal(503, "SlowDown"), Refusal(500, "ItsOwnWord")])
 def test_every_kind_of_request_is_tried_again(bucket, expected, fault):
     seen = collections.Counter()
 

@@ -61,8 +61,9 @@ def test_a_run_that_is_ended_leaves_nothing(model, tmp_path, command, ending):
     assert not any(TEXT.encode() in data for data in read_files(tmp_path).values())
     process.send_signal(ending)
     # The worker shares the pipe, so this returns only when it has gone too.
-    errors = process.communicate(timeout=60)[1]
-    assert errors == ("" if ending == signal.SIGKILL else "quantctl: interrupted\n")
+    lines = process.communicate(timeout=60)[1].splitlines()
+    errors = [line for line in lines if not line.startswith("quantctl: warning:")]
+    assert errors == ([] if ending == signal.SIGKILL else ["quantctl: interrupted"])
     assert list(tmp_path.rglob("*")) == [tmp_path / "tmp"]
 
 

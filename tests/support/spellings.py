@@ -65,7 +65,7 @@ COMMANDS = [
 def write_world(folder):
     """Sources, and other checkpoints near them."""
     model = write_model(
-        folder / "a/m", {"a.weight": weight(64, 64), "norm.weight": weight(1, 8)[0]}
+        folder / "a/m", {"a.weight": weight(64, 64), "norm.weight": weight(1, 64)[0]}
     )
     write_model(model / "2_Dense", {"linear.weight": weight(8, 8)}, config={"in_features": 8})
     for path in (model / "tokenizer.json", model / "optimizer.pt", folder / "text.txt"):

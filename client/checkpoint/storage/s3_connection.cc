@@ -66,8 +66,11 @@ S3Connection::Clients NewClients(const std::string& region) {
 
 int CodeOf(const Aws::S3::S3Error& error) { return static_cast<int>(error.GetResponseCode()); }
 
-// A 409 is for conditional writes that meet.
+// Of the failures that the SDK does not try again. It goes by an error's name, where there is one,
+// and other stores have names of their own. A 409 is for conditional writes that meet.
 bool MayPass(const Aws::S3::S3Error& error) {
+  if (error.ShouldRetry()) return false;
+  if (Aws::Http::IsRetryableHttpResponseCode(error.GetResponseCode())) return true;
   const std::string& name = error.GetExceptionName();
   return CodeOf(error) == 409 || name == "BadDigest" || name == "IncompleteBody" ||
          name == "XAmzContentSHA256Mismatch";
@@ -111,8 +114,9 @@ absl::Status StatusOf(const Aws::S3::S3Error& error, const std::string& address)
                    "); check the credentials, as in AWS_ACCESS_KEY_ID or AWS_PROFILE");
   if (code == 301) return Invalid(text, "; check AWS_REGION");
   const bool lasting = (code == 400 || code == 405 || code == 411 || code == 501) &&
-                       !MayPass(error) && name != "RequestTimeout" && name != "SlowDown";
-  return lasting ? Invalid(text, " (HTTP ", code, ")") : absl::UnavailableError(text);
+                       !MayPass(error) && !error.ShouldRetry();
+  const std::string whole = code > 0 ? absl::StrCat(text, " (HTTP ", code, ")") : text;
+  return lasting ? Invalid(whole) : absl::UnavailableError(whole);
 }
 
 }  // namespace quantd
