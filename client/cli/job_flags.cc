@@ -121,8 +121,7 @@ void AddQuantize(const AddCommand& add, v1::JobSpec& spec) {
       .Running("random tokens")
       .Add("min_sqnr", "DB",
            "Measures first, and leaves each tensor that falls below this unquantized, with its "
-           "fused "
-           "partners")
+           "fused partners")
       .Add("skip", "PATTERN",
            "Leaves a module and all under it unquantized, or with re: those that a regular "
            "expression matches; may be repeated")

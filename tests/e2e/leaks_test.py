@@ -1,4 +1,4 @@
-"""A calibration that is stopped, or whose destination is taken meanwhile, leaves and loses nothing."""
+"""A calibration that is stopped, or whose destination is taken, leaves and loses nothing."""
 
 import os
 import signal

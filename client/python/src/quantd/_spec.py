@@ -1,4 +1,4 @@
-"""Turns a function's keywords into a JobSpec, and refuses any value that does not suit its field."""
+"""Turns keywords into a JobSpec, and refuses any value that does not suit its field."""
 
 import numbers
 import os

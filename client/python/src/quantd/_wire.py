@@ -22,7 +22,8 @@ Message = Any
 def _load_contract() -> SimpleNamespace:
     # Classes made from a descriptor work with any protobuf runtime. Generated code would not.
     encoded = resources.files("quantd").joinpath("contract.binpb").read_bytes()
-    pool, classes = descriptor_pool.DescriptorPool(), {}
+    pool = descriptor_pool.DescriptorPool()
+    classes: dict[str, type] = {}
     for file in descriptor_pb2.FileDescriptorSet.FromString(encoded).file:
         types = pool.AddSerializedFile(file.SerializeToString()).message_types_by_name
         classes |= {name: message_factory.GetMessageClass(one) for name, one in types.items()}
