@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from huggingface_hub import ModelCard
+from safetensors.torch import save_file
 
 from tests.support.hub import ID, Hub
 from tests.support.models import read_files, read_model, weight, write_model
@@ -13,7 +14,7 @@ from tests.support.programs import quantctl
 
 COPIES = ["pytorch_model.bin", "consolidated.safetensors", "original/consolidated.00.pth"]
 COPIES += ["optimizer.pt", "global_step9/states.pt"]
-NEEDED = ["LICENSE", "2_Dense/pytorch_model.bin", "tokenizer.model"]
+NEEDED = ["LICENSE", "2_Dense/pytorch_model.bin", "tokenizer.model", "model_parts/head.pt"]
 CARD = '---\nlicense: other\nlanguage: ["no"]\ntags:\n- chat\nbase_model: older/one\n---\n# Ours\n'
 
 
@@ -53,6 +54,18 @@ def test_all_but_second_copies_is_fetched_and_the_card_names_its_source(hub, tmp
     assert all(part in card.text for part in (hub.commits["main"], "--format mxfp8", "# Ours"))
 
 
+@pytest.mark.parametrize("alone", [False, True])
+def test_weights_with_a_second_copys_name_are_fetched(tmp_path, alone):
+    source = write_model(tmp_path / "main", {"right.weight": weight(64, 64)})
+    (source / "model.safetensors").rename(source / "consolidated.safetensors")
+    if not alone:
+        save_file({"wrong.weight": weight(64, 64)}, source / "model.safetensors")
+        (source / "config.json").write_text('{"transformers_weights": "consolidated.safetensors"}')
+    with Hub(tmp_path / "home", {"main": source}) as hub:
+        quantize(hub, tmp_path)
+    assert set(read_model(tmp_path / "out")) == {"right.weight", "right.weight_scale"}
+
+
 def test_a_revision_is_resolved(hub, tmp_path):
     assert "revision v2" in quantize(hub, tmp_path, "--revision=v2", code=2).stderr
     report = json.loads(quantize(hub, tmp_path, "--revision=v1").stdout)
@@ -65,10 +78,13 @@ def test_a_dry_run_reads_only_headers_and_plans_the_same(hub, tmp_path):
     planned = json.loads(quantize(hub, tmp_path, "--dry-run").stdout)
     length = int.from_bytes((tmp_path / "main/model.safetensors").read_bytes()[:8], "little")
     assert length < hub.fetched["model.safetensors"] <= length + 32
-    assert set(hub.fetched) == {None, "model.safetensors", "config.json", "README.md"}
+    small = {None, "config.json", "README.md", "model_parts/head.pt"}
+    assert set(hub.fetched) == {"model.safetensors", *small}
     assert not (tmp_path / "home").exists()
     done = json.loads(quantize(hub, tmp_path).stdout)
-    assert all(planned[key] == done[key] for key in ("source", "output_bytes", "copied"))
+    assert all(
+        planned[key] == done[key] for key in ("source", "output_bytes", "copied", "left_out")
+    )
     offline = quantize(hub, tmp_path, "--dry-run", HF_HUB_OFFLINE="1")
     assert json.loads(offline.stdout)["source"] == done["source"]
 

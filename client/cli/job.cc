@@ -10,6 +10,7 @@
 #include "base/printable.h"
 #include "base/status_macros.h"
 #include "client/checkpoint/job/run_job.h"
+#include "client/checkpoint/storage/hub_request.h"
 #include "client/checkpoint/storage/s3_store.h"
 #include "client/cli/commands.h"
 #include "client/cli/progress.h"
@@ -32,6 +33,16 @@ void CatchInterrupts() {
   for (const int signal : {SIGXFSZ, SIGPIPE}) std::signal(signal, SIG_IGN);
 }
 
+std::vector<NamedLocation> CredentialFiles(const DaemonFlags& flags) {
+  std::vector<NamedLocation> files = flags.Files();
+  const auto add = [&](const char* role, const std::string& path) {
+    if (access(path.c_str(), F_OK) == 0) files.push_back({role, path});
+  };
+  add("Hugging Face's token", HubTokenFile());
+  for (const std::string& path : AwsSettingsFiles()) add("a file of AWS settings", path);
+  return files;
+}
+
 absl::StatusOr<Report> RunWith(const DaemonFlags& flags, const v1::JobSpec& spec,
                                Observer& observer) {
   const auto connect =
@@ -49,7 +60,7 @@ absl::StatusOr<Report> RunWith(const DaemonFlags& flags, const v1::JobSpec& spec
           [&] { return flags.servers.empty() ? absl::OkStatus() : Daemons::Open(flags).status(); },
       .open_store = OpenS3Store,
       .cpu_only = flags.devices.starts_with("cpu"),
-      .files = flags.Files()};
+      .files = CredentialFiles(flags)};
   CatchInterrupts();
   return RunJob(spec, resources, observer);
 }

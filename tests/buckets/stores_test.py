@@ -3,6 +3,8 @@
 import base64
 import collections
 import hashlib
+import os
+import shutil
 
 import pytest
 
@@ -113,3 +115,21 @@ def test_the_profile_gives_the_endpoint_and_its_certificate(bucket, tmp_path, pr
             (tmp_path / "config").write_text(f"{section}\n{trust}\n{endpoint}\n")
             result = quantctl(*job(bucket, "planned", "--dry-run"), code=code, env=environment)
     assert "certificate" in result.stderr.lower() and tls.requests
+
+
+def test_the_number_of_tries_is_the_users_to_set(bucket):
+    with Gateway(bucket.port, lambda _: Refusal(503, "Busy")) as gateway:
+        environment = bucket.environment(AWS_ENDPOINT_URL=gateway.url, AWS_MAX_ATTEMPTS="2")
+        quantctl(*job(bucket, "busy"), code=1, env=environment)
+    assert len(gateway.requests) == 2
+
+
+@pytest.mark.parametrize("name", [b"1_Pooling\\config.json", b"caf\xe9.txt"])
+def test_a_name_that_stores_read_differently_is_refused_first(bucket, folder, tmp_path, name):
+    source = shutil.copytree(folder / "in", tmp_path / "in")
+    (source / os.fsdecode(name)).write_text("{}")
+    command = job(bucket, "names", "--overwrite")
+    command[1] = source
+    with Gateway(bucket.port) as gateway:
+        assert "stores read differently" in run(bucket, command, gateway, code=2).stderr
+    assert not gateway.requests

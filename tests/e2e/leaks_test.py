@@ -81,5 +81,5 @@ def test_statistics_replace_a_file_only_when_told_to_and_keep_its_mode(model, tm
 def test_the_text_is_not_published_with_the_model(model, tmp_path):
     flags = "--format=int4", "--calibrate", "--tokens=32", "--text", model / "patients.txt"
     report = quantctl_json("quantize", model, tmp_path / "out", *flags)
-    assert report["left_out"] == {"patients.txt": "the text to calibrate on"}
+    assert report["left_out"] == {"patients.txt": "it is --text, and may be private"}
     assert "patients.txt" not in read_files(tmp_path / "out")

@@ -2,13 +2,14 @@
 
 import json
 import os
+import shutil
 import stat
 
 import pytest
 from safetensors.torch import save_file
 
 from tests.support.models import read_files, read_model, weight, write_model
-from tests.support.programs import quantctl, quantctl_json, refusal
+from tests.support.programs import Daemon, quantctl, quantctl_json, refusal
 
 OWN = {"model.safetensors", "model.safetensors.index.json", "config.json"}
 
@@ -55,10 +56,13 @@ def test_what_is_private_is_left_out_at_any_depth_and_what_a_loader_needs_is_not
     files += "hf_token.txt credentials.json secrets.yaml secrets.py optimizer.pt optimizer.bin "
     files += "scheduler.pt rng_state_3.pth training_args.bin trainer_state.json zero_to_fp32.py "
     files += "events.out.tfevents.1 slurm-7.out train.log train.jsonl run.sh extra/.env extra/token"
+    files += " github_token.txt hf_token.py api_keys.py aws_keys.csv keys.json cookies.txt log.txt "
+    files += "terraform.tfstate optimizer.pkl last.pt args.json output.log.1 core.1234 valid.json"
     folders = [".git", ".ssh", "wandb", "global_step100", "checkpoint-500", "runs", "extra/logs"]
     needed = ".gitattributes LICENSE tokenizer.json tokens.txt special_tokens_map.json vocab.txt "
     needed += "added_tokens.json chat_template.jinja modeling_own.py env.py noise_scheduler.py "
     needed += "scheduler/scheduler_config.json spk_dict.pt tokenizer.model.v3 extra/notes.txt"
+    needed += " secretformer.py cls_token.pt additional_chat_templates/train.jinja"
     write(source, [*files.split(), *needed.split(), *(f"{name}/a.json" for name in folders)])
     (source / "wandb/latest-run").symlink_to("gone")
     assert quantize(source) == (set(needed.split()), {*files.split(), *folders})
@@ -68,7 +72,7 @@ def test_what_is_private_is_left_out_at_any_depth_and_what_a_loader_needs_is_not
 
 def test_a_link_is_followed_out_of_the_folder_only_to_what_a_loader_needs(source, tmp_path):
     outside = "home/diary.txt home/.ssh/id_rsa home/.docker/config.json base/tokenizer.json "
-    outside += "base/vocab-v2.txt pooling/config.json pooling/diary.txt"
+    outside += "base/vocab-v2.txt pooling/config.json pooling/diary.txt home/.secrets/settings.py"
     write(tmp_path, outside.split())
     write(source, [".env", "extra/notes.txt", "checkpoint-5/merges.txt"])
     (source / "modules.json").write_text(json.dumps([{"path": ""}, {"path": "1_Pooling"}]))
@@ -77,12 +81,58 @@ def test_a_link_is_followed_out_of_the_folder_only_to_what_a_loader_needs(source
     refused = {"more": "../home", "notes.txt": "../home/diary.txt", "setup.txt": ".env", "up": "."}
     refused |= {"tokenizer.model": "../home/.ssh/id_rsa", "state": "checkpoint-5"}
     refused |= {"generation_config.json": "../home/.docker/config.json"}
+    refused |= {"settings.py": "../home/.secrets/settings.py"}
     for name, target in (followed | refused | {"1_Pooling": "../pooling"}).items():
         (source / name).symlink_to(target)
     assert quantize(source) == (
         {*followed, "modules.json", "extra/notes.txt", "1_Pooling/config.json"},
         {*refused, ".env", "checkpoint-5", "1_Pooling/diary.txt"},
     )
+    (source / "config.json").unlink()
+    (source / "config.json").symlink_to("../home/.docker/config.json")
+    line = refusal("quantize", source, tmp_path / "again", "--format=mxfp8")
+    assert "config.json is a link to something private" in line
+
+
+def test_what_the_model_names_is_copied_whatever_it_is_called(source):
+    config = {"model_type": "own", "auto_map": {"AutoModel": "modeling_credential_ner.Tagger"}}
+    write(source, ["passwords.py", "api_keys.py"])
+    (source / "modeling_credential_ner.py").write_text("from .passwords import PATTERNS\n")
+    (source / "train.py").write_text("from api_keys import KEY\n")
+    (source / "modules.json").write_text(json.dumps([{"path": "1_Transformer"}]))
+    for name in ("1_Transformer", "best"):
+        write_model(source / name, {"a.weight": weight(64, 64)})
+    for name in (".", "1_Transformer", "best"):
+        (source / name / "config.json").write_text(json.dumps(config))
+    (source / "backup").mkdir()
+    save_file({"a.weight": weight(64, 64)}, source / "backup/model.safetensors")
+    code = {"modeling_credential_ner.py", "passwords.py", "train.py"}
+    assert quantize(source) == (
+        {*code, "modules.json", "1_Transformer/config.json", "1_Transformer/model.safetensors"},
+        {"api_keys.py", "best", "backup/model.safetensors"},
+    )
+
+
+def test_the_jobs_own_token_is_not_copied(source):
+    (source / "bearer.txt").write_text("right-token-0123456789")
+    with Daemon("--token-file", source / "bearer.txt") as daemon:
+        flags = "--server", daemon.tcp, "--token-file", source / "bearer.txt"
+        assert quantize(source, *flags) == (set(), {"bearer.txt"})
+
+
+def test_links_that_multiply_folders_are_refused(source, tmp_path):
+    for depth in range(40):
+        (source / f"d{depth}").mkdir()
+        for name in "ab" if depth else "":
+            (source / f"d{depth}" / name).symlink_to(f"../d{depth - 1}")
+    line = refusal("quantize", source, tmp_path / "out", "--format=mxfp8")
+    assert "over 100 links to folders" in line
+
+
+def test_a_name_that_is_not_utf8_does_not_spoil_a_rerun(source, tmp_path):
+    (source / os.fsdecode(b"caf\xe9.txt")).write_text("")
+    job = "quantize", source, tmp_path / "out", "--format=mxfp8", "--shard=0/1"
+    assert [quantctl_json(*job)["published"] for _ in range(2)] == [True, False]
 
 
 def test_hugging_faces_cache_is_all_links(source, tmp_path):
@@ -138,16 +188,41 @@ def test_the_weights_are_those_that_the_config_names_and_the_output_names_none(s
 
 def test_earlier_outputs_in_the_source_are_no_part_of_it(source):
     (source / "model.safetensors").rename(source / "weights.safetensors")
+    flags = "--format=fp8-row", "--overwrite"
     for _ in range(2):
-        quantctl("cast", source, source / "cast.safetensors", "--format=mxfp8", "--overwrite")
-        quantctl("quantize", source, source / "fp8", "--format=fp8-row", "--overwrite")
-    assert quantize(source) == (set(), {"cast.safetensors", "fp8"})
+        for name in ("cast.safetensors", "cast.fp8"):
+            quantctl("cast", source, source / name, *flags)
+        quantctl("quantize", source, source / "checkpoint-fp8", *flags, "--report", source / "r")
+        quantctl("quantize", source / "weights.safetensors", source / "lone", *flags)
+    assert quantize(source) == (
+        set(),
+        {"cast.safetensors", "cast.fp8", "checkpoint-fp8", "r", "lone"},
+    )
 
 
-def test_a_dangling_link_is_an_error(source, tmp_path):
+def test_what_is_left_out_is_still_the_users(source, tmp_path):
+    for name in ("best", "runs/5"):
+        shutil.copytree(source, source / name, ignore=shutil.ignore_patterns("best", "runs"))
+    write(tmp_path, ["diary.txt"])
+    (source / "notes.txt").symlink_to("../diary.txt")
+    before, flags = read_files(tmp_path), ["--format=mxfp8", "--overwrite"]
+    for name in ("best", "runs/5"):
+        assert "would replace" in refusal("quantize", source, source / name, *flags)
+    for name in ("best/model.safetensors", "runs/5/model.safetensors", "notes.txt"):
+        assert "would replace" in refusal("cast", source, source / name, *flags)
+        report = "--report", source / name
+        assert "would replace" in refusal("quantize", source, tmp_path / "out", *flags, *report)
+    assert read_files(tmp_path) == before
+    for _ in range(2):
+        quantctl("quantize", source, source / "runs/q", *flags, "--report", source / "runs/q.json")
+
+
+def test_a_dangling_link_is_an_error_where_it_would_be_copied(source, tmp_path):
+    quantctl("quantize", source, tmp_path / "before", "--format=mxfp8")
     (source / "tokenizer.json").symlink_to("../gone")
     line = refusal("quantize", source, tmp_path / "out", "--format=mxfp8")
     assert "tokenizer.json is a link to a file that is not there" in line
+    quantctl("verify", tmp_path / "before", "--against", source)
 
 
 def test_an_adapter_goes_whole_or_not_at_all(source, tmp_path):

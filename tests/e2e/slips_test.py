@@ -190,6 +190,9 @@ def test_no_output_replaces_a_file_that_the_command_reads(job, tmp_path):
     ):
         for name in ("in/../mine", "same"):
             assert "would replace" in refusal(*command, tmp_path / name)
+    for variable in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "HF_TOKEN_PATH"):
+        result = quantctl(*job, *FLAGS, "--report", mine, code=2, env=os.environ | {variable: mine})
+        assert "would replace" in result.stderr
     assert mine.read_text() == "mine"
 
 

@@ -91,6 +91,16 @@ TEST_P(OutputTest, OneFileIsReplacedOnlyWhenThatIsAsked) {
   EXPECT_THAT(Run(CastFile("a", kOverwrite)), IsRefused("is not a file"));
 }
 
+TEST_P(OutputTest, NothingGoesUnderAFile) {
+  ASSERT_OK(Run(Quantize("a")));
+  const Files whole = Visible();
+  const std::string own = std::exchange(key_, key_ + "/config.json/deep/er");
+  for (const v1::JobSpec& spec : {Quantize("b", kOverwrite), CastFile("b", kOverwrite)})
+    EXPECT_THAT(Run(spec), IsRefused(store_ ? "is not a folder" : "Not a directory"));
+  key_ = own;
+  EXPECT_EQ(Visible(), whole);
+}
+
 TEST_P(OutputTest, TheLastPartPublishesAndARepeatedPartDoesNothing) {
   for (const int part : {2, 0, 0, 1}) {
     EXPECT_THAT(Visible(), IsEmpty());

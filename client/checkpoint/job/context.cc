@@ -3,9 +3,10 @@
 #include <cerrno>
 
 #include "base/status_macros.h"
+#include "client/checkpoint/job/hub_source.h"
+#include "client/checkpoint/model/earlier_outputs.h"
 #include "client/checkpoint/model/file_kinds.h"
 #include "client/checkpoint/output/pipeline.h"
-#include "client/checkpoint/storage/hub.h"
 #include "client/checkpoint/storage/remote_object.h"
 
 namespace quantd {
@@ -15,6 +16,21 @@ namespace fs = std::filesystem;
 absl::Status JobContext::WillWrite(std::vector<NamedLocation> outputs) {
   outputs_ = std::move(outputs);
   return CheckApart(resources.files, outputs_);
+}
+
+void JobContext::LeaveOutInputs(std::vector<NamedLocation> inputs, Model& model) const {
+  inputs.insert(inputs.end(), resources.files.begin(), resources.files.end());
+  for (const NamedLocation& input : inputs) {
+    const absl::StatusOr<Location> place = Location::Parse(input.text);
+    if (input.text.empty() || !place.ok()) continue;
+    std::erase_if(model.side_files, [&](const auto& file) {
+      const absl::StatusOr<Location> own = Location::Parse((model.path / file.first).native());
+      // A model's card is sometimes the text.
+      if (IsKnownModelFile(file.first) || !own.ok() || !own->IsWithin(*place)) return false;
+      model.left_out[file.first] = {LeftOut::kFile, "it is " + input.role + ", and may be private"};
+      return true;
+    });
+  }
 }
 
 absl::Status JobContext::WillRead(const std::string& role, const std::string& path) const {
@@ -33,33 +49,30 @@ absl::Status JobContext::CheckFilesOf(const Model& model, const std::string& rol
   if (!model.is_folder) return CheckApart(inputs, outputs_);
   // A new file with one of these names would change which model the folder holds.
   for (const std::string_view name : {kConfigName, kIndexName, kLoneName}) add(name);
+  if (const std::string named = Text(Member(model.config, kWeightsKey)); !named.empty()) add(named);
   if (!model.index_name.empty()) add(model.index_name);
   for (const auto& shard : model.shards) add(shard->name);
   for (const auto& [name, mode] : model.side_files) add(name);
   for (const auto& [name, left] : model.left_out) {
     if (left.kind != LeftOut::kForeign) add(name, left.kind == LeftOut::kFolder);
   }
+  // The folders that are left out have not been listed.
+  QD_ASSIGN_OR_RETURN(const Location folder, Location::Parse(model.path.native()));
+  for (const NamedLocation& output : outputs_) {
+    if (output.text.empty()) continue;
+    QD_ASSIGN_OR_RETURN(const Location place, Location::Parse(output.text));
+    if (!place.IsWithin(folder)) continue;
+    const fs::path name = place.path().lexically_relative(folder.path());
+    if (IsUsersOwn(model, name)) add(name.native());
+  }
   return CheckApart(inputs, outputs_);
 }
 
 absl::StatusOr<Model> JobContext::OpenOnHub(const Source& source) const {
   const HubModel hub{source.text, source.revision};
-  const auto stop = [&] { return observer.ShouldStop(); };
-  if (!source.headers_only) {
-    if (source.before_fetch) QD_RETURN_IF_ERROR(source.before_fetch());
-    BeginStage(observer, v1::JobStage::KIND_FETCH, 0, hub.id);
-    QD_ASSIGN_OR_RETURN(const fs::path folder, hub.Download(GlobsNotToFetch(), stop));
-    return Model::Open(folder);
-  }
-  const absl::StatusOr<HubModel::Snapshot> snapshot = hub.Open();
-  if (absl::IsUnavailable(snapshot.status())) {
-    const absl::StatusOr<fs::path> cached = hub.FindInCache(GlobsNotToFetch(), stop);
-    if (cached.ok()) return Model::Open(*cached);
-  }
-  QD_RETURN_IF_ERROR(snapshot.status());
-  QD_ASSIGN_OR_RETURN(Model model, Model::Open(snapshot->files));
-  model.hub = {hub.id, snapshot->commit};
-  return model;
+  if (source.headers_only) return ReadOnHub(hub, observer);
+  if (source.before_fetch) QD_RETURN_IF_ERROR(source.before_fetch());
+  return FetchFromHub(hub, observer);
 }
 
 absl::StatusOr<Model> JobContext::OpenAt(const Location& location) const {
@@ -86,6 +99,7 @@ absl::StatusOr<Model> JobContext::OpenModel(const Source& source) const {
   // What is read on the Hub has no place that an output could reach.
   if (there || model.shards[0]->file.remote() == nullptr)
     QD_RETURN_IF_ERROR(CheckFilesOf(model, source.role));
+  if (!source.weights_only) QD_RETURN_IF_ERROR(model.side_fault);
   QD_RETURN_IF_ERROR(GoOn(observer));
   return model;
 }

@@ -35,8 +35,13 @@ class JobContext {
     bool headers_only = false;
     // If it is set, a fetch waits for this to pass.
     std::function<absl::Status()> before_fetch;
+    // No file beside the weights and the config will be read.
+    bool weights_only = false;
   };
   absl::StatusOr<Model> OpenModel(const Source& source) const;
+
+  // Takes these inputs, and the job's credentials, out of the files that an output gets.
+  void LeaveOutInputs(std::vector<NamedLocation> inputs, Model& model) const;
 
   // With `is_folder` false, the output is one file.
   absl::StatusOr<std::unique_ptr<Output>> OpenOutput(const std::string& destination, bool is_folder,

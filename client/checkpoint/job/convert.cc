@@ -1,5 +1,7 @@
 // quantize, dequantize and cast: three ways to plan, and one way to carry a plan out.
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
@@ -10,7 +12,6 @@
 #include "client/checkpoint/job/commands.h"
 #include "client/checkpoint/job/spec.h"
 #include "client/checkpoint/job/summary.h"
-#include "client/checkpoint/model/file_kinds.h"
 #include "client/checkpoint/quantize/planner.h"
 #include "client/checkpoint/steps/cast_file.h"
 #include "client/checkpoint/steps/unquantized.h"
@@ -26,11 +27,13 @@ absl::Status CheckReportPath(const std::string& path) {
   QD_ASSIGN_OR_RETURN(const Location report, Location::ParsePath(path));
   std::error_code ignored;
   if (fs::is_directory(path, ignored)) return ErrnoStatus(EISDIR, path);
-  if (fs::exists(path, ignored)) return absl::OkStatus();
-  return fs::is_directory(fs::absolute(path).parent_path(), ignored) &&
-                 fs::is_directory(report.path().parent_path(), ignored)
-             ? absl::OkStatus()
-             : ErrnoStatus(ENOENT, path);
+  // A file is replaced by a new one in its folder, and anything else is written in place.
+  const bool in_place =
+      fs::exists(path, ignored) && !fs::is_regular_file(fs::symlink_status(path, ignored));
+  const fs::path written = in_place ? fs::path(path) : report.path().parent_path();
+  if (!in_place && !fs::is_directory(fs::absolute(path).parent_path(), ignored))
+    return ErrnoStatus(ENOENT, path);
+  return access(written.c_str(), W_OK) == 0 ? absl::OkStatus() : ErrnoStatus(errno, path);
 }
 
 // The stages that the three share, in their order.
@@ -45,7 +48,7 @@ class Conversion {
         summary_{.destination = spec.destination()} {
     if constexpr (requires { spec.shard(); })
       shard_ = spec.shard(), file_size_ = spec.max_file_bytes();
-    if constexpr (requires { spec.report(); }) report_ = spec.report();
+    if constexpr (requires { spec.report(); }) report_ = spec.report(), text_ = spec.text();
   }
 
   // `is_folder` is what the output will be, if the source is a model on the Hub.
@@ -64,7 +67,9 @@ class Conversion {
       // What --overwrite may replace depends on the model's files.
       return overwrite_ ? absl::OkStatus() : CheckOutput({}, is_folder);
     };
+    source_.weights_only = !is_folder;
     QD_ASSIGN_OR_RETURN(model_, job_.OpenModel(source_));
+    job_.LeaveOutInputs({{"--text", text_}}, model_);
     summary_.source = &model_;
     BeginStage(job_.observer, v1::JobStage::KIND_CHECK);
     return &model_;
@@ -122,26 +127,13 @@ class Conversion {
   JobContext& job_;
   JobContext::Source source_;
   const bool overwrite_, dry_run_;
-  std::string shard_, file_size_, report_;
+  std::string shard_, file_size_, report_, text_;
   int64_t max_file_bytes_ = 0;
   Model model_;
   std::unique_ptr<Output> output_;
   std::set<std::string> warned_;
   Summary summary_;
 };
-
-// The text may be as private as any other data, wherever it lies.
-absl::Status LeaveOutText(const std::string& text, Model& model) {
-  QD_ASSIGN_OR_RETURN(const Location place, Location::ParsePath(text));
-  std::erase_if(model.side_files, [&](const auto& file) {
-    const absl::StatusOr<Location> own = Location::Parse((model.path / file.first).native());
-    // A model's card is sometimes the text.
-    if (IsKnownModelFile(file.first) || !own.ok() || !own->IsWithin(place)) return false;
-    model.left_out[file.first] = {LeftOut::kFile, "the text to calibrate on"};
-    return true;
-  });
-  return absl::OkStatus();
-}
 
 absl::StatusOr<std::set<std::string>> FindTooLossy(Plan plan, double min_sqnr,
                                                    const JobContext& job) {
@@ -171,7 +163,6 @@ absl::StatusOr<Report> Run(const v1::QuantizeSpec& spec, JobContext& job) {
   conversion.summary().target = &target;
   QD_ASSIGN_OR_RETURN(Model* const model, conversion.Open(/*is_folder=*/true));
   QD_RETURN_IF_ERROR(job.WillRead("--text", spec.text()));
-  if (spec.has_text()) QD_RETURN_IF_ERROR(LeaveOutText(spec.text(), *model));
   std::optional<Statistics> statistics;
   if (spec.has_statistics()) {
     QD_ASSIGN_OR_RETURN(Model file, job.OpenModel({"the statistics", spec.statistics()}));

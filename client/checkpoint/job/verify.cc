@@ -36,8 +36,10 @@ absl::StatusOr<Report> Run(const v1::VerifySpec& spec, JobContext& job) {
                                      spec.has_against() ? "" : spec.revision()}));
   std::optional<Model> originals;
   if (spec.has_against()) {
-    QD_ASSIGN_OR_RETURN(originals,
-                        job.OpenModel({"the original", spec.against(), spec.revision()}));
+    QD_ASSIGN_OR_RETURN(originals, job.OpenModel({.role = "the original",
+                                                  .text = spec.against(),
+                                                  .revision = spec.revision(),
+                                                  .weights_only = true}));
   }
   BeginStage(job.observer, v1::JobStage::KIND_CHECK);
   QD_ASSIGN_OR_RETURN(Findings findings, Verify(model, originals ? &*originals : nullptr, audience,

@@ -35,33 +35,41 @@ constexpr auto kPrivateKinds = std::to_array<Kind>({
     {"hidden, and may be private", ".* .*/"},
     {"may hold a secret",
      "*credential* *credential*/ *secret* *secret*/ *passw* *api?key* *apikey* *access?key* "
-     "*service?account* *private?key* token token.* *[-_.]token hf?token* access?token* "
-     "auth?token* "
-     "api?token* auth.json stored_tokens *.env env env.* *netrc kubeconfig* rclone.conf id_rsa* "
+     "*service?account* *private?key* token token.* *[-_.]token *[-_.]token.txt "
+     "*hf?token hf?token.* *access?token* *auth?token* *api?token* keys.* *[-_.]keys.* cookies* "
+     "*.tfstate* auth.json stored_tokens *.env env env.* *netrc kubeconfig* rclone.conf id_rsa* "
      "id_dsa* id_ecdsa* id_ed25519* *.pem *.key *.ppk *.p12 *.pfx *.jks *.keytab *.kdbx"},
     {"a trainer's state", kLargeTrainingState},
     {"a trainer's state",
+     "optimizer.* opt_state* last.pt last.pth args.json "
      "optim.p* optim_* *optim_states* *_model_states.pt *scheduler.p* scheduler*.bin scaler.p* "
      "rng_state* random_states* training_args.* trainer_state.* training_state* dataloader*.p* "
      "dl_state_dict* latest latest_checkpointed_iteration.txt zero_to_fp32.py *.distcp *.ckpt "
      "pytorch_model_fsdp* pytorch_model_fsdp*/ optimizer*/ checkpoint_*/ checkpoints/ iter_[0-9]*/ "
      "step[-_][0-9]*/ epoch[-_][0-9]*/"},
     {"a log",
-     "*tfevents* *.log *.out *.err *.wandb *_log.* log/ logs/ *_logs/ mlruns/ tensorboard/ "
+     "*tfevents* *.log *.log.* log.* *.out *.err *.wandb wandb-* *_log.* core.[0-9]* log/ logs/ "
+     "*_logs/ mlruns/ tensorboard/ "
      "swanlog/"},
     {"data, and may be private",
-     "*.jsonl *.jsonl.* *.parquet *.arrow *.sqlite* train.* train_data* dataset/ datasets/"},
+     "*.jsonl *.jsonl.* *.parquet *.arrow *.sqlite* train.* train_data* valid.* validation.* data/ "
+     "dataset/ datasets/"},
     {"a working file", "*~ *.bak *.swp *.tmp *.pyc *.ipynb *.sh *.sbatch __pycache__/ venv/"},
 });
 
-constexpr std::string_view kPrivateCode = ".* secret* *credential* zero_to_fp32.py";
+// Code and templates may have any name but these.
+constexpr std::string_view kPrivateCode =
+    ".* secret.* secrets.* *[-_]secret.* *[-_]secrets.* *credential* *passw* *api?key* *hf?token.* "
+    "*access?token* keys.* zero_to_fp32.py";
 
-constexpr std::string_view kKnown =
+constexpr std::string_view kKnownNames =
     "config.json generation_config.json *processor_config.json adapter_config.json "
-    "*quant*_config.json sentence_*_config.json config_sentence_transformers.json tokenizer* "
-    "vocab* merges.txt special_tokens_map.json added_tokens.json "
-    "chat_template* *.jinja *.model *.tiktoken *.spm tekken.json params.json modules.json *.py "
-    "*.safetensors *.bin *.pt *.pth *.npz *.npy readme* licen[cs]e* notice*";
+    "adapter_model.* *quant*_config.json sentence_*_config.json config_sentence_transformers.json "
+    "tokenizer.* tokenizer_config.json vocab.* merges.txt special_tokens_map.json "
+    "added_tokens.json "
+    "chat_template.* *.jinja *.model *.tiktoken *.spm tekken.json params.json modules.json readme "
+    "readme.* licen[cs]e licen[cs]e.* licen[cs]e-* notice notice.*";
+constexpr std::string_view kKnownKinds = "*.py *.safetensors *.bin *.pt *.pth *.npz *.npy";
 
 bool Matches(std::string_view globs, const std::string& name) {
   const std::vector<std::string> each = absl::StrSplit(globs, ' ');
@@ -76,8 +84,7 @@ std::string_view ReasonToLeaveOut(const fs::path& name, bool is_folder) {
   const std::string leaf = name.filename().native() + (is_folder ? "/" : "");
   // It tells the Hub which files are large.
   if (leaf == ".gitattributes") return "";
-  // A model's own code may import a module of any name.
-  if (leaf.ends_with(".py") && !Matches(kPrivateCode, leaf)) return "";
+  if (Matches("*.py *.jinja", leaf) && !Matches(kPrivateCode, leaf)) return "";
   for (const Kind& kind : kPrivateKinds) {
     if (Matches(kind.globs, leaf)) return kind.why;
   }
@@ -86,9 +93,16 @@ std::string_view ReasonToLeaveOut(const fs::path& name, bool is_folder) {
   return Matches(kOfTheSourcesWeights, leaf) ? "it describes the source's weight files" : "";
 }
 
-bool IsKnownModelFile(const fs::path& name) { return Matches(kKnown, name.filename()); }
+bool IsKnownModelFile(const fs::path& name) { return Matches(kKnownNames, name.filename()); }
 
-std::vector<std::string> GlobsNotToFetch() {
+bool IsCodeOrWeights(const fs::path& name) { return Matches(kKnownKinds, name.filename()); }
+
+bool IsLargeKind(const fs::path& name, bool is_folder) {
+  const std::string leaf = name.filename().native() + (is_folder ? "/" : "");
+  return Matches(kSecondCopies, leaf) || Matches(kLargeTrainingState, leaf);
+}
+
+std::vector<std::string> GlobsOfLargeKinds() {
   std::vector<std::string> globs;
   for (const std::string_view list : {kSecondCopies, kLargeTrainingState}) {
     for (const std::string_view glob : absl::StrSplit(list, ' '))

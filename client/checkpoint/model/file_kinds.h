@@ -17,7 +17,12 @@ std::string_view ReasonToLeaveOut(const std::filesystem::path& name, bool is_fol
 // Whether loaders are known to read a file of this name, or it must travel with a model.
 bool IsKnownModelFile(const std::filesystem::path& name);
 
-// Globs of the large things that are left out, for a download to pass over.
-std::vector<std::string> GlobsNotToFetch();
+// Whether it is of a kind in which models keep such things under names of their own.
+bool IsCodeOrWeights(const std::filesystem::path& name);
+
+// Whether a download should pass over it, if it is left out.
+bool IsLargeKind(const std::filesystem::path& name, bool is_folder);
+// Globs for `hf` that match all of those, and more.
+std::vector<std::string> GlobsOfLargeKinds();
 
 }  // namespace quantd

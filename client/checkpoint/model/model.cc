@@ -10,6 +10,7 @@
 #include "base/printable.h"
 #include "base/status_macros.h"
 #include "base/thread_pool.h"
+#include "client/checkpoint/model/earlier_outputs.h"
 #include "client/checkpoint/model/side_files.h"
 #include "client/job.h"
 #include "re2/re2.h"
@@ -202,7 +203,7 @@ absl::StatusOr<Model> Model::Open(std::shared_ptr<const Directory> directory,
   faults.Add(ReadModelConfig(model));
   faults.Add(ReadWeights(model, faults));
   QD_RETURN_IF_ERROR(faults.status());
-  QD_RETURN_IF_ERROR(FindSideFiles(model));
+  FindSideFiles(model);
   return model;
 }
 

@@ -54,7 +54,7 @@ struct LeftOut {
   enum Kind : uint8_t {
     kFile,
     kFolder,
-    // What an earlier job wrote there, or a link that leads elsewhere. A job may replace it.
+    // What an earlier job wrote there, or a link to a folder elsewhere. A job may replace it.
     kForeign,
   };
   Kind kind;
@@ -82,6 +82,8 @@ struct Model {
   std::map<std::string, mode_t, std::less<>> side_files;
   mode_t config_mode = 0666;
   std::map<std::string, LeftOut> left_out;
+  // Why the side files could not all be found, as for a link that leads nowhere.
+  absl::Status side_fault;
   // Tensors that the index leaves out, or puts in another file.
   std::vector<std::string> misfiled;
   // Set if it is on the Hub, or in Hugging Face's cache.

@@ -1,12 +1,13 @@
 #include "client/checkpoint/model/side_files.h"
 
 #include <algorithm>
-#include <array>
 #include <ranges>
 #include <set>
 
 #include "base/status_macros.h"
+#include "client/checkpoint/model/earlier_outputs.h"
 #include "client/checkpoint/model/file_kinds.h"
+#include "client/checkpoint/model/named_files.h"
 #include "re2/re2.h"
 
 namespace quantd {
@@ -15,7 +16,8 @@ namespace {
 namespace fs = std::filesystem;
 using Entry = Directory::Entry;
 
-constexpr int64_t kMaxModulesBytes = 1 << 20;
+// Links to folders that hold such links can multiply the files without end.
+constexpr int kMostFolderLinks = 100;
 
 // Empty unless it is a sound safetensors file.
 Header HeaderOf(const Directory& directory, const fs::path& name) {
@@ -42,21 +44,10 @@ bool IsPrivatePlace(const fs::path& real, bool is_folder) {
   return false;
 }
 
-// The folders in which a sentence-transformers model has its parts.
-std::set<fs::path> FoldersOfModules(const Directory& directory) {
-  const absl::StatusOr<File> file = directory.Open("modules.json");
-  if (!file.ok()) return {};
-  std::set<fs::path> folders;
-  for (const Json& module : Json::parse(ReadFile(*file, kMaxModulesBytes).value_or(""), nullptr,
-                                        /*allow_exceptions=*/false))
-    folders.insert(Text(Member(module, "path")));
-  return folders;
-}
-
 class Finder {
  public:
   explicit Finder(Model& model)
-      : model_(model), directory_(*model.directory), modules_(FoldersOfModules(directory_)) {
+      : model_(model), directory_(*model.directory), parts_(FoldersOfParts(directory_)) {
     for (const auto& shard : model.shards) own_.insert(shard->name);
     own_.insert(model.index_name);
   }
@@ -79,6 +70,10 @@ class Finder {
                                 : entry.target;
       if (entry.name == kConfigName) {
         model_.config_mode = mode;
+        if (!entry.target.empty() && !MayFollow(entry, real) && IsPrivatePlace(real, false) &&
+            Member(model_.config, "model_type").is_null())
+          faults_.Add(Invalid((model_.path / entry.name).native(),
+                              " is a link to something private, and not to a model's config"));
       } else if (own_.contains(entry.name) || IsWorkspace(entry)) {
         continue;
       } else if (std::optional<LeftOut> left = Judge(entry, real, place)) {
@@ -88,6 +83,8 @@ class Finder {
             Invalid((model_.path / entry.name).native(), " is a link to a file that is not there"));
       } else if (entry.kind == Entry::kFile) {
         model_.side_files.emplace(entry.name, mode);
+      } else if (!entry.target.empty() && ++folder_links_ > kMostFolderLinks) {
+        return Invalid(model_.path.native(), " has over ", kMostFolderLinks, " links to folders");
       } else {
         Place inner{entry.name, real, place.above, place.mode & ModeWithin(entry.mode)};
         inner.above.push_back(place.real);
@@ -122,25 +119,31 @@ class Finder {
 
   std::optional<LeftOut> Judge(const Entry& entry, const fs::path& real, const Place& place) const {
     const bool folder = entry.kind == Entry::kFolder;
+    if (folder && (real == place.real || std::ranges::count(place.above, real) > 0))
+      return LeftOut{LeftOut::kForeign, "a link to its parent"};
+    const bool part = folder && parts_.contains(entry.name);
+    const Twin twin = folder && !part ? TwinIn(model_, entry.name) : Twin::kNone;
+    const bool unknown = entry.kind == Entry::kFile && !IsKnownModelFile(entry.name) &&
+                         !IsLargeKind(entry.name, false);
+    if (twin == Twin::kOutput || (unknown && IsLoneOutput(directory_, entry.name)))
+      return LeftOut{LeftOut::kForeign, "another job's output"};
     const auto because = [&](std::string_view why) {
-      const LeftOut::Kind kind = folder ? LeftOut::kFolder : LeftOut::kFile;
-      return LeftOut{LeadsOutside(real) ? LeftOut::kForeign : kind, std::string(why)};
+      if (!folder) return LeftOut{LeftOut::kFile, std::string(why)};
+      return LeftOut{LeadsOutside(real) ? LeftOut::kForeign : LeftOut::kFolder, std::string(why)};
     };
-    if (const std::string_view why = ReasonToLeaveOut(entry.name, folder); !why.empty())
+    const std::string_view why = ReasonToLeaveOut(entry.name, folder);
+    const bool hidden = entry.name.filename().native().starts_with('.');
+    if (!why.empty() && (hidden || !(part || IsNamedCode(directory_, entry.name))))
       return because(why);
     if (entry.kind == Entry::kBrokenLink) return std::nullopt;
     if (entry.kind == Entry::kOther) return because("not a file");
-    if (folder && (real == place.real || std::ranges::count(place.above, real) > 0))
-      return LeftOut{LeftOut::kForeign, "a link to its parent"};
     if ((!entry.target.empty() || LeadsOutside(real)) && !MayFollow(entry, real))
       return because(LeadsOutside(real) ? "a link that leads out of the model's folder"
                                         : "a link to something private");
-    if (folder ? HoldsAnotherOutput(entry.name) : IsLoneOutput(directory_, entry.name))
-      return LeftOut{LeftOut::kForeign, std::string(folder ? kSecondCopy : "another job's output")};
     if (entry.name == "adapter_config.json" && !directory_.Has("adapter_model.safetensors") &&
         !directory_.Has("adapter_model.bin"))
       return because("its adapter's weights are not there");
-    if (!folder && IsSecondCopy(entry.name)) return because(kSecondCopy);
+    if (folder ? twin == Twin::kOriginal : IsSecondCopy(entry.name)) return because(kSecondCopy);
     return std::nullopt;
   }
 
@@ -148,16 +151,17 @@ class Finder {
   // folder only to a cache's blob, or to what a loader is known to need.
   bool MayFollow(const Entry& entry, const fs::path& real) const {
     if (entry.kind == Entry::kFolder)
-      return !IsPrivatePlace(real, true) && (!LeadsOutside(real) || modules_.contains(entry.name));
+      return !IsPrivatePlace(real, true) && (!LeadsOutside(real) || parts_.contains(entry.name));
     // Hugging Face's cache, git-annex and DVC name a file by its hash.
     static const RE2 hashed(R"((\w+-s\d+--)?[0-9a-f]{30,128}(\.\w+)*)");
     const bool blob = RE2::FullMatch(real.filename().native(), hashed);
-    const bool known = IsKnownModelFile(entry.name);
+    const bool by_name = IsKnownModelFile(entry.name);
+    const bool known = by_name || IsCodeOrWeights(entry.name);
     if (blob && (known || !LeadsOutside(real) || real.parent_path().filename() == "blobs"))
       return true;
     // A model's own tokenizer is often that of a trainer's checkpoint, or of a mounted volume.
-    if (known && real.filename() == entry.name.filename() &&
-        (!LeadsOutside(real) || entry.name.filename() != kConfigName))
+    if (real.filename() == entry.name.filename() &&
+        (LeadsOutside(real) ? by_name && entry.name.filename() != kConfigName : known))
       return true;
     if (IsPrivatePlace(real, false)) return false;
     return !LeadsOutside(real) || (known && real.extension() == entry.name.extension());
@@ -165,10 +169,13 @@ class Finder {
 
   // Files with the names of an output's weights would pass for them.
   bool IsSecondCopy(const fs::path& name) const {
-    if (name.has_parent_path()) return false;
-    if (RE2::FullMatch(name.native(), R"(model\.safetensors(\.index.*)?|model-\d.*\.safetensors)"))
+    if (name.has_parent_path() && parts_.contains(*name.begin())) return false;
+    if (name.extension() == ".gguf" ||
+        RE2::FullMatch(name.native(), R"(model\.safetensors(\.index.*)?|model-\d.*\.safetensors)"))
       return true;
     const Header header = HeaderOf(directory_, name);
+    // In a subfolder, a few tensors of the same names may be a part's own, as a draft model's are.
+    if (name.has_parent_path() && header.tensors.size() < model_.tensors.size()) return false;
     return !header.tensors.empty() &&
            std::ranges::all_of(header.tensors, [&](const TensorEntry& tensor) {
              const SourceTensor own = model_.Find(tensor.name);
@@ -176,42 +183,22 @@ class Finder {
            });
   }
 
-  // As a trainer's checkpoint does, an earlier job's output, and one that is being written.
-  bool HoldsAnotherOutput(const fs::path& folder) const {
-    const std::vector<Entry> entries = directory_.List(folder).value_or(std::vector<Entry>());
-    if (std::ranges::any_of(entries, [](const Entry& entry) {
-          const std::string name = entry.name.filename();
-          return name == ".quantd" || (name.starts_with(".quantd-") && name.ends_with(".filling"));
-        }))
-      return true;
-    const absl::StatusOr<File> file = directory_.Open(folder / kConfigName);
-    const Config other = file.ok() ? ReadConfig(*file).value_or(Config()) : Config();
-    return !other.is_null() &&
-           std::ranges::all_of(
-               std::array{"model_type", "hidden_size", "num_hidden_layers"},
-               [&](const char* key) { return Member(other, key) == Member(model_.config, key); });
-  }
-
   Model& model_;
   const Directory& directory_;
-  const std::set<fs::path> modules_;
+  const std::set<fs::path> parts_;
   // The weights and their index.
   std::set<fs::path> own_;
+  int folder_links_ = 0;
   Faults faults_;
 };
 
 }  // namespace
 
-bool IsLoneOutput(const Directory& directory, const fs::path& name) {
-  const Header header = HeaderOf(directory, name);
-  return header.metadata.contains(kStatisticsKey) || header.metadata.contains(kCastKey);
-}
-
-absl::Status FindSideFiles(Model& model) {
+void FindSideFiles(Model& model) {
   Finder finder(model);
-  QD_RETURN_IF_ERROR(finder.Walk({}));
+  model.side_fault = finder.Walk({});
   finder.DropStaleIndexes();
-  return finder.faults();
+  model.side_fault.Update(finder.faults());
 }
 
 }  // namespace quantd

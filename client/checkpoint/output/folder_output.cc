@@ -6,6 +6,7 @@
 #include <chrono>
 #include <thread>
 
+#include "absl/strings/escaping.h"
 #include "base/hash.h"
 #include "base/status_macros.h"
 #include "client/checkpoint/output/target_path.h"
@@ -48,7 +49,10 @@ class FolderOutput final : public Output {
       if (IsOwnFile(name) && !digests.contains(name)) return false;
     }
     std::vector<std::pair<std::string, std::string>> files;
-    for (const auto& [name, digest] : digests.items()) files.emplace_back(name, Text(digest));
+    for (const auto& [name, digest] : digests.items()) {
+      auto& file = files.emplace_back("", Text(digest));
+      if (!absl::CUnescape(name, &file.first)) return false;
+    }
     return ThreadPool(std::min(AvailableCores(), 16))
         .ForUntilError(std::ssize(files),
                        [&](int64_t i) {
@@ -140,10 +144,12 @@ class FolderOutput final : public Output {
     return Member(mark, "version") == kMarkVersion ? mark : Json();
   }
 
-  absl::Status WriteMark(Json digests) const {
-    for (const auto& [name, digest] : digests.items()) {
-      if (!Text(digest).empty()) continue;
-      QD_ASSIGN_OR_RETURN(digest, DigestOf(workspace_.output() / name));
+  absl::Status WriteMark(const std::map<std::string, std::string>& known) const {
+    Json digests = Json::object();
+    for (const auto& [name, digest] : known) {
+      // JSON holds only UTF-8, and a file's name need not be that.
+      QD_ASSIGN_OR_RETURN(digests[absl::CEscape(name)],
+                          digest.empty() ? DigestOf(workspace_.output() / name) : digest);
     }
     return ReplaceFile(target_.Hidden(".done"), Dump(Json{{"version", kMarkVersion},
                                                           {"contents", manifest_->contents},
@@ -151,7 +157,7 @@ class FolderOutput final : public Output {
   }
 
   absl::Status PublishClaimed(const std::function<absl::Status()>& go_on) {
-    Json digests = Json::object();
+    std::map<std::string, std::string> digests;
     for (const Entry& entry : manifest_->others) {
       QD_ASSIGN_OR_RETURN(const File from, entry.open());
       QD_ASSIGN_OR_RETURN(const auto to, Start(entry));
@@ -168,7 +174,7 @@ class FolderOutput final : public Output {
     workspace_.RemoveOutputsBut([&](const std::string& name) { return digests.contains(name); });
     // Files may have been put there since the job began.
     QD_RETURN_IF_ERROR(target_.Check(*manifest_, options_));
-    if (options_.in_parts) QD_RETURN_IF_ERROR(WriteMark(std::move(digests)));
+    if (options_.in_parts) QD_RETURN_IF_ERROR(WriteMark(digests));
     return target_.Receive(workspace_.output(), *manifest_, options_);
   }
 

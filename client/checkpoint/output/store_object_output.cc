@@ -19,6 +19,18 @@ absl::StatusOr<std::shared_ptr<const File>> OutputInStore::Start(const Entry& /*
   return std::make_shared<const File>(std::move(file));
 }
 
+absl::Status OutputInStore::CheckAbove() const {
+  for (auto key = destination_.path().parent_path(); !key.empty(); key = key.parent_path()) {
+    const absl::StatusOr<ObjectInfo> object = store_->Head(key);
+    // A job need not be allowed to read outside its own prefix.
+    if (absl::IsUnavailable(object.status())) return object.status();
+    if (object.ok() && object->size > 0)
+      return Invalid(destination_.shown(), ": ", store_->AddressOf(key.native()),
+                     " is not a folder");
+  }
+  return absl::OkStatus();
+}
+
 void OutputInStore::AbortUploads(const std::string& start,
                                  const std::function<bool(const std::string&)>& chosen) const {
   const auto uploads = store_->ListUploads(start);
@@ -31,6 +43,7 @@ void OutputInStore::AbortUploads(const std::string& start,
 
 absl::Status ObjectOutput::Check(const Manifest& /*outline*/) const {
   if (key_.empty()) return Invalid(destination_.shown(), ": one file needs a name");
+  QD_RETURN_IF_ERROR(CheckAbove());
   QD_ASSIGN_OR_RETURN(const Listing near, store_->List(key_));
   if (std::ranges::any_of(near, [&](const auto& one) { return one.first.starts_with(key_ + "/"); }))
     return Invalid(destination_.shown(), " exists, and is not a file");

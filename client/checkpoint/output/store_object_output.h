@@ -19,6 +19,8 @@ class OutputInStore : public Output {
   absl::StatusOr<std::shared_ptr<const File>> Start(const Entry& entry) const override;
 
  protected:
+  // Refuses a key under an object's, which some stores would lose by making a folder of it.
+  absl::Status CheckAbove() const;
   // A process that is killed leaves uploads, which are charged for. `chosen` gets what follows
   // `start` in a key. This needs no permission to succeed.
   void AbortUploads(const std::string& start,

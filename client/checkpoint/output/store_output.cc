@@ -27,6 +27,9 @@ class PrefixOutput final : public OutputInStore {
         workspace_(*store_, prefix_) {}
 
   absl::Status Check(const Manifest& outline) const override {
+    for (const Entry& entry : outline.others)
+      QD_RETURN_IF_ERROR(Location::Parse(destination_.shown() + "/" + entry.name).status());
+    QD_RETURN_IF_ERROR(CheckAbove());
     if (!key_.empty() && store_->Head(key_).value_or(ObjectInfo()).size > 0)
       return Invalid(destination_.shown(), " exists, and is not a folder");
     QD_ASSIGN_OR_RETURN(const Listing visible, workspace_.ListVisible());

@@ -1,6 +1,5 @@
 #include "client/checkpoint/storage/hub.h"
 
-#include <algorithm>
 #include <cstring>
 
 #include "absl/strings/strip.h"
@@ -71,23 +70,12 @@ absl::StatusOr<Subprocess> StartHf(const HubModel& model, std::vector<std::strin
                  "'huggingface_hub>=1.0'");
 }
 
-// Before 1.0 only the last --exclude counts, so a second copy of the weights would be fetched.
-absl::Status CheckHfVersion(const HubModel& model, const std::function<bool()>& stop) {
-  QD_ASSIGN_OR_RETURN(Subprocess hf, StartHf(model, {"version"}));
-  while (const std::optional<std::string> line = hf.ReadLine(stop)) {
-    if (std::string version; RE2::PartialMatch(*line, R"((?:^|[\s=])(0\.\d+\.\d+))", &version))
-      return Invalid("the `hf` on the PATH is huggingface_hub ", version,
-                     ", which is too old: pip install 'huggingface_hub>=1.0'");
-  }
-  return absl::OkStatus();
-}
-
 absl::StatusOr<fs::path> RunDownload(const HubModel& model, std::span<const std::string> excluded,
                                      const std::map<std::string, std::string>& variables,
                                      const std::function<bool()>& stop) {
   std::vector<std::string> arguments = {"download", model.id, "--quiet"};
   if (!model.revision.empty()) arguments.push_back("--revision=" + model.revision);
-  for (const std::string& glob : excluded) arguments.insert(arguments.end(), {"--exclude", glob});
+  for (const std::string& glob : excluded) arguments.push_back("--exclude=" + glob);
   QD_ASSIGN_OR_RETURN(Subprocess hf, StartHf(model, arguments, variables));
   fs::path folder;
   while (const std::optional<std::string> line = hf.ReadLine(stop)) {
@@ -98,18 +86,6 @@ absl::StatusOr<fs::path> RunDownload(const HubModel& model, std::span<const std:
   return absl::UnavailableError(
       absl::StrCat(model.id, " is not a local path, and `hf download` could not fetch it",
                    model.revision.empty() ? "" : " at revision ", model.revision));
-}
-
-// Whether the Hub lets this user read the weights. It shows a gated repository's list to anyone.
-absl::Status CheckAccess(const HubModel& model) {
-  QD_ASSIGN_OR_RETURN(const HubModel::Snapshot snapshot, model.Open());
-  QD_ASSIGN_OR_RETURN(const std::vector<Directory::Entry> entries, snapshot.files->List(""));
-  const auto weights = std::ranges::find(entries, ".safetensors",
-                                         [](const auto& entry) { return entry.name.extension(); });
-  if (weights == entries.end()) return Invalid(model.id, " has no .safetensors file");
-  QD_ASSIGN_OR_RETURN(const File file, snapshot.files->Open(weights->name));
-  char byte = 0;
-  return About(model.id, file.Read(0, 1, &byte));
 }
 
 }  // namespace
@@ -134,14 +110,20 @@ absl::StatusOr<HubModel::Snapshot> HubModel::Open() const {
   return Snapshot{commit, std::move(files)};
 }
 
+// Before 1.0 only the last --exclude counts, so a second copy of the weights would be fetched.
+absl::Status HubModel::CheckFetcher(const std::function<bool()>& stop) const {
+  QD_ASSIGN_OR_RETURN(Subprocess hf, StartHf(*this, {"version"}));
+  while (const std::optional<std::string> line = hf.ReadLine(stop)) {
+    if (std::string version; RE2::PartialMatch(*line, R"((?:^|[\s=])(0\.\d+\.\d+))", &version))
+      return Invalid("the `hf` on the PATH is huggingface_hub ", version,
+                     ", which is too old: pip install 'huggingface_hub>=1.0'");
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<fs::path> HubModel::Download(std::span<const std::string> excluded,
                                             const std::function<bool()>& stop) const {
-  QD_RETURN_IF_ERROR(CheckHfVersion(*this, stop));
-  absl::StatusOr<fs::path> folder = RunDownload(*this, excluded, {}, stop);
-  if (!absl::IsUnavailable(folder.status())) return folder;
-  // hf's exit code is the same for every failure.
-  const absl::Status access = CheckAccess(*this);
-  return absl::IsInvalidArgument(access) ? access : folder.status();
+  return RunDownload(*this, excluded, {}, stop);
 }
 
 absl::StatusOr<fs::path> HubModel::FindInCache(std::span<const std::string> excluded,

@@ -28,8 +28,10 @@ struct HubModel {
   // private or gated is kInvalidArgument, and a Hub that cannot be reached kUnavailable.
   absl::StatusOr<Snapshot> Open() const;
 
+  // Refuses an `hf` command that is missing or too old.
+  absl::Status CheckFetcher(const std::function<bool()>& stop) const;
   // Has `hf download` fetch all but the files that match `excluded`, and returns their folder in
-  // Hugging Face's cache. The codes are those of Open.
+  // Hugging Face's cache.
   absl::StatusOr<std::filesystem::path> Download(std::span<const std::string> excluded,
                                                  const std::function<bool()>& stop) const;
   // That folder, if it is there already.

@@ -26,10 +26,7 @@ bool IsOn(const char* variable) { return RE2::FullMatch(Variable(variable), "(?i
 
 std::string Token() {
   if (IsOn("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return "";
-  const std::string home = VariableOr(
-      "HF_HOME", VariableOr("XDG_CACHE_HOME", Variable("HOME") + "/.cache") + "/huggingface");
-  const std::string stored =
-      ReadFile(VariableOr("HF_TOKEN_PATH", home + "/token"), 1 << 16).value_or("");
+  const std::string stored = ReadFile(HubTokenFile(), 1 << 16).value_or("");
   return std::string(absl::StripAsciiWhitespace(
       VariableOr("HF_TOKEN", VariableOr("HUGGING_FACE_HUB_TOKEN", stored))));
 }
@@ -107,6 +104,12 @@ absl::StatusOr<HubReply> Get(const std::string& url, std::optional<Remote::Range
 }
 
 }  // namespace
+
+std::string HubTokenFile() {
+  const std::string home = VariableOr(
+      "HF_HOME", VariableOr("XDG_CACHE_HOME", Variable("HOME") + "/.cache") + "/huggingface");
+  return VariableOr("HF_TOKEN_PATH", home + "/token");
+}
 
 std::string EscapedForUrl(std::string_view text) {
   const std::unique_ptr<char, void (*)(void*)> escaped(

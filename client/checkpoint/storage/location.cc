@@ -47,9 +47,10 @@ absl::StatusOr<fs::path> Resolve(std::string_view text, std::vector<fs::path>& l
 // Clients, proxies and stores each tidy some spellings of a key and not others, so that a listing
 // and a write could reach different objects. A tidy key reaches the same ones everywhere.
 absl::StatusOr<fs::path> TidyKey(std::string_view address, std::string_view key) {
-  if (RE2::PartialMatch(key, R"([\\\x00-\x1f])"))
+  if (!RE2::FullMatch(key, R"([^\\\x00-\x1f]*)"))
     return Invalid(address,
-                   " has a backslash or a control character, which stores read differently");
+                   " has a backslash, a control character or bytes that are not UTF-8, which "
+                   "stores read differently");
   fs::path tidy;
   for (const std::string_view part : absl::StrSplit(key, '/', absl::SkipEmpty())) {
     if (part == ".." && tidy.empty()) return Invalid(address, " leads out of its bucket");

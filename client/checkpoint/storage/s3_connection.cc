@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "absl/strings/numbers.h"
 #include "aws/core/Aws.h"
 #include "aws/core/auth/AWSCredentialsProvider.h"
 #include "aws/core/client/DefaultRetryStrategy.h"
@@ -21,6 +22,18 @@ constexpr int kMostConnections = 64;
 // How long a request may go with next to no bytes.
 constexpr int kUsualSilenceMs = 30'000, kLongestSilenceMs = 15 * 60'000;
 
+std::string Setting(const char* key) {
+  return Aws::Config::GetCachedConfigValue(Aws::Auth::GetConfigProfileName(), key);
+}
+
+int MostTries() {
+  int tries = 0;
+  return absl::SimpleAtoi(Variable("AWS_MAX_ATTEMPTS"), &tries) ||
+                 absl::SimpleAtoi(Setting("max_attempts"), &tries)
+             ? tries
+             : kRetries + 1;
+}
+
 // An empty `region` is that of the settings.
 S3Connection::Clients NewClients(const std::string& region) {
   // The SDK cannot be shut down while the process's other threads are, so it never is.
@@ -31,18 +44,15 @@ S3Connection::Clients NewClients(const std::string& region) {
     return true;
   }();
   const std::string profile = Aws::Auth::GetConfigProfileName();
-  const auto setting = [&](const char* key) {
-    return Aws::Config::GetCachedConfigValue(profile, key);
-  };
   Aws::S3::S3ClientConfiguration configuration;
   if (!region.empty()) configuration.region = region;
   configuration.maxConnections = kMostConnections;
   configuration.connectTimeoutMs = 5'000;
-  configuration.caFile = TrustedCertificates({Variable("AWS_CA_BUNDLE"), setting("ca_bundle")});
+  configuration.caFile = TrustedCertificates({Variable("AWS_CA_BUNDLE"), Setting("ca_bundle")});
   configuration.allowSystemProxy = true;
   configuration.endpointOverride = Aws::Config::EndpointResolver::EndpointSource("s3", profile);
   // Other stores seldom have a host name for each bucket.
-  const std::string style = setting("addressing_style");
+  const std::string style = Setting("addressing_style");
   configuration.useVirtualAddressing =
       style == "virtual" || (style != "path" && configuration.endpointOverride.empty());
   // The SDK's own checksums come in a trailer, which many stores refuse. Bodies get a Content-MD5.
@@ -51,8 +61,8 @@ S3Connection::Clients NewClients(const std::string& region) {
   // A part of an object cannot be checked against the whole's checksum.
   configuration.checksumConfig.responseChecksumValidation =
       Aws::Client::ResponseChecksumValidation::WHEN_REQUIRED;
-  if ((Variable("AWS_MAX_ATTEMPTS") + Variable("AWS_RETRY_MODE") + setting("max_attempts") +
-       setting("retry_mode"))
+  if ((Variable("AWS_MAX_ATTEMPTS") + Variable("AWS_RETRY_MODE") + Setting("max_attempts") +
+       Setting("retry_mode"))
           .empty()) {
     configuration.retryStrategy =
         std::make_shared<Aws::Client::DefaultRetryStrategy>(kRetries, kFirstPauseMs);
@@ -89,6 +99,7 @@ bool S3Connection::PrepareRetry(const Aws::S3::S3Error& error, const std::string
                                 int tries) const {
   if (tries == kRetries) return false;
   if (MayPass(error)) {
+    if (tries + 1 >= MostTries()) return false;
     std::this_thread::sleep_for(std::chrono::milliseconds(kFirstPauseMs << tries));
     return true;
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/cleanup/cleanup.h"
+#include "aws/core/auth/AWSCredentialsProvider.h"
 #include "aws/core/utils/HashingUtils.h"
 #include "aws/core/utils/stream/PreallocatedStreamBuf.h"
 #include "aws/s3/model/AbortMultipartUploadRequest.h"
@@ -16,6 +17,7 @@
 #include "aws/s3/model/ListPartsRequest.h"
 #include "aws/s3/model/PutObjectRequest.h"
 #include "aws/s3/model/UploadPartRequest.h"
+#include "base/program.h"
 #include "base/status_macros.h"
 #include "client/checkpoint/storage/s3_connection.h"
 
@@ -181,6 +183,8 @@ class S3Store final : public Store {
       return c.usual->ListParts(For<s3::ListPartsRequest>(key).WithUploadId(upload.id));
     });
     if (CodeOf(outcome) == 404) return false;
+    if (CodeOf(outcome) == 403)
+      return Appending(Checked(outcome, key), ", and that they allow s3:ListMultipartUploadParts");
     QD_RETURN_IF_ERROR(Checked(outcome, key));
     // Some stores answer for an upload that is gone with no parts.
     return outcome.GetResult().GetIsTruncated() ||
@@ -251,6 +255,12 @@ class S3Store final : public Store {
 
 std::shared_ptr<const Store> OpenS3Store(const std::string& bucket) {
   return std::make_shared<S3Store>(bucket);
+}
+
+std::vector<std::string> AwsSettingsFiles() {
+  return {Aws::Auth::GetConfigProfileFilename(),
+          Aws::Auth::ProfileConfigFileAWSCredentialsProvider::GetCredentialsProfileFilename(),
+          Variable("AWS_WEB_IDENTITY_TOKEN_FILE"), Variable("AWS_CA_BUNDLE")};
 }
 
 }  // namespace quantd

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "client/checkpoint/storage/store.h"
 
@@ -10,5 +11,8 @@ namespace quantd {
 
 // It sends nothing yet.
 std::shared_ptr<const Store> OpenS3Store(const std::string& bucket);
+
+// Where the SDK looks for settings and credentials. Some may be empty, or not there.
+std::vector<std::string> AwsSettingsFiles();
 
 }  // namespace quantd
