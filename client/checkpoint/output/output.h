@@ -47,7 +47,8 @@ class Output {
 
   // A folder that holds every started file, and that a daemon may be let into. Empty for none.
   virtual std::string DataRoot() const { return ""; }
-  virtual int MostFilesAtOnce() const { return INT32_MAX; }
+  // `to_fill` is how many it takes to keep the daemons and fast storage busy.
+  virtual int FilesAtOnce(int to_fill) const { return to_fill; }
   // Waits while another run is at work on the file, and holds that turn while the result is open.
   virtual File TakeTurn(const Entry& /*entry*/) const { return {}; }
 

@@ -19,7 +19,7 @@ constexpr int kReceiptsAtOnce = 8;
 
 // Writers of one file take turns, so it takes many files to fill fast storage. An interruption
 // loses those that are open.
-int FilesAtOnce(const Client& client) {
+int FilesToFill(const Client& client) {
   return std::max(std::min(AvailableCores(), 16),
                   2 * static_cast<int>(client.fleet().connections().size()));
 }
@@ -119,7 +119,7 @@ class Runner {
       QD_ASSIGN_OR_RETURN(const auto probe, output_.Start({UniqueSuffix()}));
       written.shared_output = client->Shares({.file = probe.get()}, true);
     }
-    return ThreadPool(std::min(FilesAtOnce(*client), output_.MostFilesAtOnce()))
+    return ThreadPool(output_.FilesAtOnce(FilesToFill(*client)))
         .ForUntilError(std::ssize(waiting), [&](int64_t i) {
           const absl::Status status =
               failed ? absl::OkStatus() : WriteFile(waiting[i], pipeline, *client, progress);

@@ -15,7 +15,7 @@ class OutputInStore : public Output {
   OutputInStore(std::shared_ptr<const Store> store, Location destination, OutputOptions options);
 
   // Some are fetched and cast while others are sent. Local disk holds no more.
-  int MostFilesAtOnce() const override { return 4; }
+  int FilesAtOnce(int /*to_fill*/) const override { return 4; }
   absl::StatusOr<std::shared_ptr<const File>> Start(const Entry& entry) const override;
 
  protected:

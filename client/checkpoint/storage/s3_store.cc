@@ -19,6 +19,7 @@
 #include "aws/s3/model/UploadPartRequest.h"
 #include "base/program.h"
 #include "base/status_macros.h"
+#include "client/checkpoint/storage/file_range.h"
 #include "client/checkpoint/storage/s3_connection.h"
 
 namespace quantd {
@@ -42,10 +43,11 @@ class Body : public Aws::IOStream {
   Aws::Utils::Stream::PreallocatedStreamBuf buffer_;
 };
 
-// Each try needs a stream of its own.
+// An earlier try may have read the body.
 template <class Request>
-Request WithBody(Request request, std::string_view content) {
-  const auto body = std::make_shared<Body>(content.data(), content.size());
+Request WithBody(Request request, const std::shared_ptr<Aws::IOStream>& body) {
+  body->clear();
+  body->seekg(0);
   using Aws::Utils::HashingUtils;
   request.SetContentMD5(HashingUtils::Base64Encode(HashingUtils::CalculateMD5(*body)));
   request.SetBody(body);
@@ -124,8 +126,9 @@ class S3Store final : public Store {
     auto request = For<s3::PutObjectRequest>(key).WithMetadata(tags);
     request.SetContentType(kContentType);
     if (condition == kIfAbsent) request.SetIfNoneMatch("*");
+    const auto body = std::make_shared<Body>(content.data(), content.size());
     const auto outcome =
-        Call([&](const Clients& c) { return c.usual->PutObject(WithBody(request, content)); });
+        Call([&](const Clients& c) { return c.usual->PutObject(WithBody(request, body)); });
     if (CodeOf(outcome) == 412) return false;
     QD_RETURN_IF_ERROR(Checked(outcome, key));
     return true;
@@ -159,14 +162,13 @@ class S3Store final : public Store {
         pool().ForUntilError(std::ssize(upload.parts), [&](int64_t i) -> absl::Status {
           QD_RETURN_IF_ERROR(go_on());
           const int64_t bytes = std::min(part_bytes, size - i * part_bytes);
-          const auto part = std::make_unique_for_overwrite<char[]>(bytes);
-          QD_RETURN_IF_ERROR(file.Read(i * part_bytes, bytes, part.get()));
+          const auto part = std::make_shared<FileRange>(file, i * part_bytes, bytes);
           auto request =
               For<s3::UploadPartRequest>(key).WithUploadId(upload.id).WithPartNumber(i + 1);
           request.SetContinueRequestHandler([&](const auto* /*request*/) { return go_on().ok(); });
-          const auto outcome = Call([&](const Clients& c) {
-            return c.usual->UploadPart(WithBody(request, {part.get(), static_cast<size_t>(bytes)}));
-          });
+          const auto outcome =
+              Call([&](const Clients& c) { return c.usual->UploadPart(WithBody(request, part)); });
+          QD_RETURN_IF_ERROR(part->status());
           QD_RETURN_IF_ERROR(go_on());
           if (CodeOf(outcome) == 404)
             return absl::AbortedError(AddressOf(key) + ": another process aborted its upload");
