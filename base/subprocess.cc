@@ -47,7 +47,8 @@ std::vector<std::string> Environment(const std::map<std::string, std::string>& v
 }  // namespace
 
 absl::StatusOr<Subprocess> Subprocess::Start(const std::vector<std::string>& arguments,
-                                             const std::map<std::string, std::string>& variables) {
+                                             const std::map<std::string, std::string>& variables,
+                                             bool read_errors) {
   const std::vector<std::string> environment = Environment(variables);
   const std::vector<char*> argv = Pointers(arguments), envp = Pointers(environment);
   QD_ASSIGN_OR_RETURN(Pipe output, Pipe::Open());
@@ -58,6 +59,7 @@ absl::StatusOr<Subprocess> Subprocess::Start(const std::vector<std::string>& arg
   if (pid < 0) return ErrnoStatus(errno, arguments[0]);
   if (pid == 0) {
     prctl(PR_SET_PDEATHSIG, SIGTERM);
+    if (read_errors) dup2(output.write.descriptor(), STDERR_FILENO);
     if (getppid() == parent && dup2(output.write.descriptor(), STDOUT_FILENO) >= 0)
       execvpe(argv[0], argv.data(), envp.data());
     const int error = errno;

@@ -19,9 +19,11 @@ namespace quantd {
 class Subprocess {
  public:
   // `arguments[0]` is looked up on the PATH. The status is kNotFound if it cannot be run.
-  // `variables` go into its environment, over this process's.
+  // `variables` go into its environment, over this process's. With `read_errors`, its stderr is
+  // read with its stdout, and not shown.
   static absl::StatusOr<Subprocess> Start(const std::vector<std::string>& arguments,
-                                          const std::map<std::string, std::string>& variables = {});
+                                          const std::map<std::string, std::string>& variables = {},
+                                          bool read_errors = false);
   Subprocess(Subprocess&& other) noexcept;
   Subprocess& operator=(Subprocess&&) = delete;
   ~Subprocess();

@@ -67,7 +67,8 @@ def test_weights_with_a_second_copys_name_are_fetched(tmp_path, alone):
 
 
 def test_a_revision_is_resolved(hub, tmp_path):
-    assert "revision v2" in quantize(hub, tmp_path, "--revision=v2", code=2).stderr
+    errors = quantize(hub, tmp_path, "--revision=v2", code=2).stderr
+    assert "revision v2" in errors and "offline" not in errors
     report = json.loads(quantize(hub, tmp_path, "--revision=v1").stdout)
     assert report["source"]["commit"] == hub.commits["v1"]
     assert read_model(tmp_path / "out")["a.weight"].shape == (32, 64)

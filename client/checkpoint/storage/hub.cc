@@ -61,9 +61,12 @@ class HubCommit final : public ObjectReader {
 };
 
 absl::StatusOr<Subprocess> StartHf(const HubModel& model, std::vector<std::string> arguments,
-                                   const std::map<std::string, std::string>& variables = {}) {
+                                   bool cache_only = false) {
   arguments.insert(arguments.begin(), "hf");
-  absl::StatusOr<Subprocess> hf = Subprocess::Start(arguments, variables);
+  // A model that is not in the cache is no error to show.
+  absl::StatusOr<Subprocess> hf =
+      cache_only ? Subprocess::Start(arguments, {{"HF_HUB_OFFLINE", "1"}}, /*read_errors=*/true)
+                 : Subprocess::Start(arguments);
   if (hf.ok()) return hf;
   return Invalid(model.id,
                  " is not a local path, and fetching it needs the `hf` command: pip install "
@@ -71,12 +74,11 @@ absl::StatusOr<Subprocess> StartHf(const HubModel& model, std::vector<std::strin
 }
 
 absl::StatusOr<fs::path> RunDownload(const HubModel& model, std::span<const std::string> excluded,
-                                     const std::map<std::string, std::string>& variables,
-                                     const std::function<bool()>& stop) {
+                                     bool cache_only, const std::function<bool()>& stop) {
   std::vector<std::string> arguments = {"download", model.id, "--quiet"};
   if (!model.revision.empty()) arguments.push_back("--revision=" + model.revision);
   for (const std::string& glob : excluded) arguments.push_back("--exclude=" + glob);
-  QD_ASSIGN_OR_RETURN(Subprocess hf, StartHf(model, arguments, variables));
+  QD_ASSIGN_OR_RETURN(Subprocess hf, StartHf(model, arguments, cache_only));
   fs::path folder;
   while (const std::optional<std::string> line = hf.ReadLine(stop)) {
     if (std::error_code ignored; fs::is_directory(*line, ignored)) folder = *line;
@@ -123,12 +125,12 @@ absl::Status HubModel::CheckFetcher(const std::function<bool()>& stop) const {
 
 absl::StatusOr<fs::path> HubModel::Download(std::span<const std::string> excluded,
                                             const std::function<bool()>& stop) const {
-  return RunDownload(*this, excluded, {}, stop);
+  return RunDownload(*this, excluded, /*cache_only=*/false, stop);
 }
 
 absl::StatusOr<fs::path> HubModel::FindInCache(std::span<const std::string> excluded,
                                                const std::function<bool()>& stop) const {
-  return RunDownload(*this, excluded, {{"HF_HUB_OFFLINE", "1"}}, stop);
+  return RunDownload(*this, excluded, /*cache_only=*/true, stop);
 }
 
 }  // namespace quantd
