@@ -1,8 +1,11 @@
 #include "base/printable.h"
 
-#include "absl/strings/ascii.h"
+#include <algorithm>
+
 #include "absl/strings/cord.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "re2/re2.h"
 
 namespace quantd {
 namespace {
@@ -12,16 +15,13 @@ constexpr std::string_view kLinesPayload = "quantd/lines";
 }  // namespace
 
 std::string Printable(std::string_view text) {
+  static const RE2 plain(R"(\P{Cc}*)");
   std::string printable;
-  for (size_t i = 0; i < text.size(); ++i) {
-    // U+0080 to U+009F are controls too.
-    const bool c1 = text[i] == '\xC2' && i + 1 < text.size() && (text[i + 1] & 0xE0) == 0x80;
-    if (c1 || absl::ascii_iscntrl(text[i])) {
-      printable += absl::CHexEscape(text.substr(i, c1 ? 2 : 1));
-      i += c1 ? 1 : 0;
-    } else {
-      printable += text[i];
-    }
+  while (!text.empty()) {
+    std::string_view run;
+    std::ignore = plain.Match(text, 0, text.size(), RE2::ANCHOR_START, &run, 1);
+    absl::StrAppend(&printable, run, absl::CHexEscape(text.substr(run.size(), 1)));
+    text.remove_prefix(std::min(run.size() + 1, text.size()));
   }
   return printable;
 }

@@ -8,7 +8,8 @@
 
 namespace quantd {
 
-// Safe for a terminal: each control character, a newline too, becomes an escape.
+// Safe for a terminal: each control character, a newline too, becomes an escape. So does a byte
+// that is not UTF-8.
 std::string Printable(std::string_view text);
 
 // As "1.25 GB", in powers of ten.

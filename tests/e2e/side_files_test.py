@@ -133,6 +133,8 @@ def test_a_name_that_is_not_utf8_does_not_spoil_a_rerun(source, tmp_path):
     (source / os.fsdecode(b"caf\xe9.txt")).write_text("")
     job = "quantize", source, tmp_path / "out", "--format=mxfp8", "--shard=0/1"
     assert [quantctl_json(*job)["published"] for _ in range(2)] == [True, False]
+    (source / "é.txt").write_text("")
+    assert "Copied: caf\\xe9.txt, é.txt" in quantctl(*job, "--dry-run").stdout
 
 
 def test_hugging_faces_cache_is_all_links(source, tmp_path):

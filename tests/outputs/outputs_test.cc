@@ -146,11 +146,11 @@ TEST_P(OutputTest, PartsThatRunAtOnceAndTwiceAllSucceed) {
     if (round % 2 == 1) {
       ASSERT_OK(Run(Quantize("c")));
     }
-    std::vector<std::future<absl::StatusOr<Json>>> parts;
-    for (int i = 0; i < 6; ++i) {
-      parts.push_back(std::async(std::launch::async, [&, i] {
+    std::vector<std::future<absl::StatusOr<Json>>> parts(6);
+    for (int i = 0; i < std::ssize(parts); ++i) {
+      parts[i] = std::async(std::launch::async, [&, i] {
         return Run(Quantize("a", Part(i % 3) + (round % 2 == 1 ? kOverwrite : "")));
-      }));
+      });
     }
     int published = 0;
     for (auto& part : parts) {

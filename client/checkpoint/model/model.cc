@@ -152,7 +152,8 @@ absl::StatusOr<WeightMap> ReadIndex(const Directory& directory, std::string_view
   if (!entries.is_object() || entries.empty()) return Invalid(path, ": no weight_map");
   WeightMap map;
   for (const auto& [tensor, holder] : entries.items()) {
-    if ((map[tensor] = NameWithin(Text(holder))).empty())
+    map[tensor] = NameWithin(Text(holder));
+    if (map[tensor].empty())
       return Invalid(path, ": tensor ", tensor, " is not in a file of this folder");
   }
   return map;

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "absl/log/check.h"
 #include "absl/strings/str_join.h"
 #include "client/checkpoint/steps/fingerprint.h"
 #include "client/checkpoint/testing/test_model.h"
