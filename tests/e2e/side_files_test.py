@@ -58,6 +58,7 @@ def test_what_is_private_is_left_out_at_any_depth_and_what_a_loader_needs_is_not
     files += "events.out.tfevents.1 slurm-7.out train.log train.jsonl run.sh extra/.env extra/token"
     files += " github_token.txt hf_token.py api_keys.py aws_keys.csv keys.json cookies.txt log.txt "
     files += "terraform.tfstate optimizer.pkl last.pt args.json output.log.1 core.1234 valid.json"
+    files += " hf_token_old.txt hf_tokens.txt secret_key.py secrets_local.py"
     folders = [".git", ".ssh", "wandb", "global_step100", "checkpoint-500", "runs", "extra/logs"]
     needed = ".gitattributes LICENSE tokenizer.json tokens.txt special_tokens_map.json vocab.txt "
     needed += "added_tokens.json chat_template.jinja modeling_own.py env.py noise_scheduler.py "

@@ -36,7 +36,7 @@ constexpr auto kPrivateKinds = std::to_array<Kind>({
     {"may hold a secret",
      "*credential* *credential*/ *secret* *secret*/ *passw* *api?key* *apikey* *access?key* "
      "*service?account* *private?key* token token.* *[-_.]token *[-_.]token.txt "
-     "*hf?token hf?token.* *access?token* *auth?token* *api?token* keys.* *[-_.]keys.* cookies* "
+     "*hf?token hf?token* *access?token* *auth?token* *api?token* keys.* *[-_.]keys.* cookies* "
      "*.tfstate* auth.json stored_tokens *.env env env.* *netrc kubeconfig* rclone.conf id_rsa* "
      "id_dsa* id_ecdsa* id_ed25519* *.pem *.key *.ppk *.p12 *.pfx *.jks *.keytab *.kdbx"},
     {"a trainer's state", kLargeTrainingState},
@@ -59,7 +59,8 @@ constexpr auto kPrivateKinds = std::to_array<Kind>({
 
 // Code and templates may have any name but these.
 constexpr std::string_view kPrivateCode =
-    ".* secret.* secrets.* *[-_]secret.* *[-_]secrets.* *credential* *passw* *api?key* *hf?token.* "
+    ".* secret[-_.]* secrets* *[-_]secret.* *[-_]secrets.* *credential* *passw* *api?key* "
+    "*hf?token.* "
     "*access?token* keys.* zero_to_fp32.py";
 
 constexpr std::string_view kKnownNames =
