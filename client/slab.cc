@@ -175,6 +175,7 @@ absl::Status Slab::Fill(v1::QuantizeItem& item) const {
   if (options.amax_cap) item.set_amax_cap(*options.amax_cap);
   if (options.stochastic_seed) item.set_stochastic_seed(*options.stochastic_seed);
   item.set_scale_rounding(static_cast<v1::ScaleRounding>(options.scale_rounding));
+  item.set_normal_scales(options.normal_scales);
   item.set_measure_error(job->measuring != Measuring::kOff);
   item.set_want_checksum(checksums);
   item.set_discard_output(job->measuring == Measuring::kOnly);

@@ -202,6 +202,7 @@ Task Cast::MakeTask(const PerPart<Plane>& planes, TaskResult* result) const {
     if (!Uses(part)) *PlanesOf(task)[part] = {};
   }
   if (task.layout == ScaleLayout::kPackedE8m0) task.context.rounding = ScaleRounding::kPowerOfTwo;
+  if (options.normal_scales) task.context.least_code = TwoLevelScale::kLeastNormalCode;
   if (options.amax_cap) task.context.amax_cap = *options.amax_cap;
   if (options.amax) task.context.tensor_amax = MagnitudeBits(*options.amax);
   task.context.SetGlobal(GlobalScale({}));

@@ -49,6 +49,8 @@ struct CastOptions {
   // The FP8 formats only.
   std::optional<float> amax_cap;
   ScaleRounding scale_rounding = ScaleRounding::kNone;
+  // nvfp4 only: neither the search nor statistics choose a block scale under 2^-6.
+  bool normal_scales = false;
   // Elements round stochastically if this is set.
   std::optional<uint64_t> stochastic_seed;
   FusedOptions fused;

@@ -91,6 +91,9 @@ std::string CheckQuantizeOptions(const Cast& cast) {
   if (rounds && options.scale_rounding != ScaleRounding::kPowerOfTwo &&
       options.scale_layout == ScaleLayout::kPackedE8m0)
     return "packed-ue8m0 scales are rounded to powers of two, and in no other way";
+  if (options.normal_scales &&
+      (!format.has_global_scale || cast.kernel.format.rule == Rule::kSubnormal))
+    return "normal_scales is for nvfp4, under the rules amax and search";
   if (options.amax_cap && !(*options.amax_cap > 0)) return Say("amax_cap must be positive");
   if (cast.NeedsAmaxPass() && !cast.window.whole()) {
     return Say("a window of a tensor needs the whole tensor's amax for ", format.name);

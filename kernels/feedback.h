@@ -35,7 +35,7 @@ QD_SHARED Scale Candidate(const Scale& plain, uint32_t amax, const ScaleContext&
   } else {
     const int code = plain.stored + (n > 10 ? n - 5 : n % 2 == 1 ? -(n + 1) / 2 : n / 2);
     if constexpr (kHasGlobalScale<F>) {
-      return Scale::FromCode(Min(Max(code, 1), int{E4M3::kLargestCode}), context);
+      return Scale::FromCode(Min(Max(code, context.least_code), int{E4M3::kLargestCode}), context);
     } else {
       const int exponent = Min(Max(code, 0), 253);
       return {static_cast<uint8_t>(exponent), true, PowerOfTwo(127 - exponent)};

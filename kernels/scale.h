@@ -49,6 +49,8 @@ struct ScaleContext {
   // Dequantize only: `global` holds 1/g, and block scales are divided by it.
   bool global_divides = false;
   float amax_cap = std::numeric_limits<float>::infinity();
+  // The least E4M3 code that a search may give an NVFP4 block.
+  int least_code = 1;
   // The tensor's largest magnitude, and the NVFP4 global scale with its reciprocal.
   uint32_t tensor_amax = 0;
   float global = 1;
@@ -232,6 +234,7 @@ struct TwoLevelScale {
   static constexpr bool kDivides = false;
   // The codes that the search tries, relative to the amax rule's.
   static constexpr int kSearchBelow = 2, kSearchAbove = 6;
+  static constexpr int kLeastNormalCode = 8;
   Stored stored;
   bool finite;
   float factor;
@@ -280,7 +283,8 @@ struct TwoLevelScale {
 #pragma unroll 1
 #endif
     for (int n = 0; finite && n <= kSearchBelow + kSearchAbove; ++n) {
-      const uint32_t code = Min<uint32_t>(stored + SearchOffset(n), E4M3::kLargestCode);
+      const uint32_t code =
+          Min<uint32_t>(Max(stored + SearchOffset(n), context.least_code), E4M3::kLargestCode);
       const TwoLevelScale candidate = FromCode(code, context);
       const float scale = Decode<E4M3>(code);
       float error = 0;

@@ -2,6 +2,7 @@
 
 #include "absl/log/die_if_null.h"
 #include "client/checkpoint/job/spec.h"
+#include "client/checkpoint/loaders/gpus.h"
 #include "kernels/names.h"
 
 namespace quantd {
@@ -79,8 +80,13 @@ class Flags {
         .Add("trust_remote_code", "", "Runs the code in the model's own folder");
   }
 
+  const Flags& Gpus(const std::string& help) const {
+    return Add("gpus", "GPUS", help + ". Any of " + CardList());
+  }
+
   const Flags& Audience(const std::string& help) const {
-    return Add("loaders", "LOADERS", help + ". Any of vllm, sglang and transformers")
+    return Add("loaders", "LOADERS", help)
+        .Gpus("Where the engines will serve it. With none, --for speaks of Hopper")
         .Add("tp", "N",
              "Checks each rank's share, for the engines' tensor parallelism over N GPUs");
   }
@@ -112,7 +118,9 @@ void AddQuantize(const AddCommand& add, v1::JobSpec& spec) {
       .Add("settings", "SELECTOR=SCHEME",
            "Gives a scheme to attention, mlp, experts, shared-experts or a pattern as for --skip. "
            "The scheme `keep` leaves them unquantized. May be repeated, and the last match wins")
-      .Add("kv_cache", "TYPE", "fp8: declares an FP8 KV cache, and stores its scales")
+      .Add("kv_cache", "TYPE",
+           "fp8 declares an FP8 KV cache, and stores its scales. The default is the source's, "
+           "which `none` drops")
       .Add("dialect", "NAME",
            "compressed-tensors (the default), fp8 (DeepSeek's, for fp8-block), modelopt (for NVFP4 "
            "and the recipes) or mxfp4 (gpt-oss's)")
@@ -125,7 +133,9 @@ void AddQuantize(const AddCommand& add, v1::JobSpec& spec) {
       .Add("skip", "PATTERN",
            "Leaves a module and all under it unquantized, or with re: those that a regular "
            "expression matches; may be repeated")
-      .Audience("Promises that these load it: adapts the plan to them, or refuses the job")
+      .Audience(
+          "Promises that these load it: adapts the plan to them, or refuses the job. Any of vllm, "
+          "sglang and transformers. `none` writes it even if one would load wrong weights")
       .Add("report", "FILE", "Writes each tensor's fate and error as JSON")
       .Parts();
 }
@@ -145,7 +155,7 @@ void AddJobCommands(const AddCommand& add, v1::JobSpec& spec) {
         "quantctl verify out --against HuggingFaceTB/SmolLM2-135M-Instruct")
       .Add("checkpoint", "DIR", "A quantized model's folder or Hugging Face id")
       .Add("against", "SRC", "The original, to measure the real error")
-      .Audience("Fails unless these are known to load it")
+      .Audience("Fails unless these are known to load it. Any of vllm, sglang and transformers")
       .Revision();
   Flags(add, spec, "calibrate", "Runs a model a layer at a time, and sums up each layer's inputs",
         "quantctl calibrate model statistics.safetensors --text chats.jsonl")
@@ -160,6 +170,8 @@ void AddJobCommands(const AddCommand& add, v1::JobSpec& spec) {
       .Add("checkpoint", "DIR", "A quantized model")
       .Add("against", "SRC", "The original. Required")
       .Add("max_kl", "X", "Fails if the KL divergence is over this")
+      .Gpus("Gives layers the activations that they get when served there, not the config's")
+      .Add("loaders", "ENGINE", "The engine that --gpu speaks of: vllm, the default, or sglang")
       .Running("a short text of quantd's own")
       .Revision();
   Flags(add, spec, "cast",

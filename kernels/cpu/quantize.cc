@@ -139,7 +139,7 @@ class SpanWriter {
                      ? ScaleAt(i).Search(ChunkAt(values + i * kChunk), context_).stored
                      : stored_[i];
     }
-    if (!context_.software) steps_.search(values, regions_, context_.global_reciprocal, codes);
+    if (!context_.software) steps_.search(values, regions_, context_, codes);
     for (int64_t i = 0; i < regions_; ++i) {
       if (finite_[i] == 0) continue;
       const Scale scale = Scale::FromCode(codes[i], context_);

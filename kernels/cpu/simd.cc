@@ -224,8 +224,9 @@ void DecodeSpan(const uint8_t* codes, int64_t count, const float* factors, int64
 }
 
 // A lane takes a block, so that each error is summed in the order that the format fixes.
-void Search(const float* values, int64_t blocks, float global_reciprocal, int32_t* scale_codes) {
-  const Floats reciprocal = hn::Set(kF, global_reciprocal);
+void Search(const float* values, int64_t blocks, const ScaleContext& context,
+            int32_t* scale_codes) {
+  const Floats reciprocal = hn::Set(kF, context.global_reciprocal);
   for (int64_t first = 0; first < blocks; first += kLanes) {
     const Ints places = hn::ShiftLeft<4>(hn::Min(hn::Iota(kI, first), Int(blocks - 1)));
     Floats magnitudes[kChunk];
@@ -235,8 +236,8 @@ void Search(const float* values, int64_t blocks, float global_reciprocal, int32_
     Ints best = start;
     Floats least = hn::Inf(kF);
     for (int n = 0; n <= TwoLevelScale::kSearchBelow + TwoLevelScale::kSearchAbove; ++n) {
-      const Ints code =
-          hn::Min(start + Int(TwoLevelScale::SearchOffset(n)), Int(E4M3::kLargestCode));
+      const Ints code = hn::Clamp(start + Int(TwoLevelScale::SearchOffset(n)),
+                                  Int(context.least_code), Int(E4M3::kLargestCode));
       const Floats scale = DecodeLanes<E4M3>(code);
       const Floats factor = reciprocal / scale;
       Floats error = hn::Zero(kF);

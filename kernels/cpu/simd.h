@@ -37,7 +37,7 @@ struct Steps {
   // The F32 bits of the largest magnitude in each run of `region` elements.
   void (*amax)(const float* values, int64_t count, int64_t region, uint32_t* amaxes);
   // TwoLevelScale::Search for each of `blocks`. The buffers must have room for a whole span.
-  void (*search)(const float* values, int64_t blocks, float global_reciprocal,
+  void (*search)(const float* values, int64_t blocks, const ScaleContext& context,
                  int32_t* scale_codes);
   // IntegerScale::Error of each chunk, under each candidate. For candidate n and chunk i, the
   // factor and the error are at n * kSpanChunks + i.

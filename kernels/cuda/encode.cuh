@@ -74,7 +74,8 @@ class Encoder {
       return Search(scale, values, amax, context_);
     } else if constexpr (kHasGlobalScale<F> && kGeneral) {
       if (context_.rule == Rule::kSearch)
-        return CallExactSearch(scale, values.Widened(), context_.global_reciprocal);
+        return CallExactSearch(scale, values.Widened(), context_.global_reciprocal,
+                               context_.least_code);
     } else if constexpr (kIsInteger<Element> && (kGeneral || kSearches)) {
       if (context_.rule == Rule::kSearch)
         return SearchIntegers<kLanes>(values.Widened(), amax, context_.rounding);

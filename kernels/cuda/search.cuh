@@ -7,8 +7,9 @@ namespace quantd::cuda {
 
 static __device__ __noinline__ TwoLevelScale CallExactSearch(TwoLevelScale scale,
                                                              ChunkValues values,
-                                                             float global_reciprocal) {
-  return scale.Search(values, {.global_reciprocal = global_reciprocal});
+                                                             float global_reciprocal,
+                                                             int least_code) {
+  return scale.Search(values, {.least_code = least_code, .global_reciprocal = global_reciprocal});
 }
 
 // TwoLevelScale::Search, in half the instructions. It finds each candidate's error to within 2^-16
@@ -18,7 +19,7 @@ __device__ __forceinline__ TwoLevelScale Search(const TwoLevelScale& start,
                                                 const Chunk<kType>& values, uint32_t amax,
                                                 const ScaleContext& context) {
   constexpr int kBelow = TwoLevelScale::kSearchBelow, kAbove = TwoLevelScale::kSearchAbove;
-  constexpr uint32_t kNear = 512, kFirstNormal = 8;
+  constexpr uint32_t kNear = 512;
   if (!start.finite || amax == 0) return start;
   // Steps are counted in units of 2^-25. Then the last place of a number from 1/8, 1/4 or 1/2 up is
   // one of E2M1's three spacings, and subtracting from that number rounds. The spacing may double
@@ -52,9 +53,9 @@ __device__ __forceinline__ TwoLevelScale Search(const TwoLevelScale& start,
     second = Min(second, Max(best, key));
     best = Min(best, key);
   }
-  if (second - best < kNear || start.stored < kFirstNormal + kBelow ||
+  if (second - best < kNear || start.stored < TwoLevelScale::kLeastNormalCode + kBelow ||
       start.stored > E4M3::kLargestCode - kAbove)
-    return CallExactSearch(start, values.Widened(), context.global_reciprocal);
+    return CallExactSearch(start, values.Widened(), context.global_reciprocal, context.least_code);
   const uint32_t code = start.stored + (best & 15) - kBelow;
   return {static_cast<uint8_t>(code), true,
           context.global_reciprocal / FloatFrom((code + (120 << 3)) << 20)};

@@ -10,6 +10,7 @@
 #include <thread>
 #include <utility>
 
+#include "absl/log/log.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "base/address.h"
@@ -89,7 +90,7 @@ absl::Status DaemonOptions::Check() const {
 Daemon::Daemon(const DaemonOptions& options, DeviceSet devices, DataRoots roots)
     : on_lost_(options.on_lost),
       engine_(std::move(devices), std::move(roots), options.limits),
-      service_(engine_, options.logging) {}
+      service_(engine_, options.logging, options.access.files_over_tcp()) {}
 
 Daemon::~Daemon() {
   Stop(std::chrono::seconds(0));
@@ -100,6 +101,11 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
                                                       DeviceSet devices) {
   QD_RETURN_IF_ERROR(options.Check());
   QD_ASSIGN_OR_RETURN(DataRoots roots, DataRoots::Open(options.data_roots));
+  if (!roots.empty() && !options.access.files_over_tcp() &&
+      std::ranges::none_of(options.listen, IsUnixAddress)) {
+    LOG(WARNING) << "No client can use --data-root: files need a Unix socket, --token-file, "
+                    "--tls-client-ca or --insecure";
+  }
   std::unique_ptr<Daemon> daemon(new Daemon(options, std::move(devices), std::move(roots)));
   if (options.metrics_listen != "off")
     QD_RETURN_IF_ERROR(daemon->ServeMetrics(options.metrics_listen));

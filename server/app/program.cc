@@ -86,8 +86,9 @@ void AddAccessFlags(CLI::App& app, AccessOptions& access) {
        "Admits only clients with a certificate that this signed");
   file("--token-file", access.token_file,
        "Admits only calls with one of these tokens, one on each line");
-  app.add_flag("--insecure", access.insecure,
-               "Allows addresses other than loopback, open to all who reach them")
+  app.add_flag(
+         "--insecure", access.insecure,
+         "Allows addresses other than loopback, and files over TCP, open to all who reach them")
       ->group("Access");
 }
 

@@ -2,13 +2,13 @@
 
 #include "base/hash.h"
 #include "base/status_macros.h"
-#include "server/rpc/wire.h"
 
 namespace quantd {
 namespace {
 
-absl::Status Reach(const DataRoots& roots, const v1::FileProbe& probe,
+absl::Status Reach(const DataRoots& roots, const DecodeContext& caller, const v1::FileProbe& probe,
                    v1::ProbeResponse& response) {
+  QD_RETURN_IF_ERROR(caller.files);
   QD_ASSIGN_OR_RETURN(
       const File file,
       roots.OpenFile(probe.path(), probe.write(),
@@ -25,13 +25,13 @@ absl::Status Reach(const RegionTable* regions, const std::string& name) {
 
 }  // namespace
 
-absl::Status Probe(const DataRoots& roots, const RegionTable* regions,
+absl::Status Probe(const DataRoots& roots, const DecodeContext& caller,
                    const v1::ProbeRequest& request, v1::ProbeResponse& response) {
   QD_RETURN_IF_ERROR(CheckKnown(request, request.file()));
   if (!request.has_file() && !request.has_region())
     return Invalid("the probe names neither a file nor a region");
-  const absl::Status obstacle = request.has_file() ? Reach(roots, request.file(), response)
-                                                   : Reach(regions, request.region());
+  const absl::Status obstacle = request.has_file() ? Reach(roots, caller, request.file(), response)
+                                                   : Reach(caller.regions, request.region());
   if (!obstacle.ok()) Encode(obstacle, *response.mutable_obstacle());
   return absl::OkStatus();
 }

@@ -4,13 +4,12 @@
 #include "absl/status/status.h"
 #include "quantd/v1/quantd.pb.h"
 #include "server/engine/data_roots.h"
-#include "server/engine/regions.h"
+#include "server/rpc/wire.h"
 
 namespace quantd {
 
-// `regions` is null if the call did not come over a Unix socket. It fails only for a request that
-// makes no sense.
-absl::Status Probe(const DataRoots& roots, const RegionTable* regions,
+// It fails only for a request that makes no sense.
+absl::Status Probe(const DataRoots& roots, const DecodeContext& caller,
                    const v1::ProbeRequest& request, v1::ProbeResponse& response);
 
 }  // namespace quantd

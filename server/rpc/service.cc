@@ -128,7 +128,7 @@ class Service::CastCall final : public grpc::ServerUnaryReactor {
     if (!message.device().empty()) {
       QD_ASSIGN_OR_RETURN(device, engine_.FindDevice(message.device()));
     }
-    const DecodeContext decoding{limits, OverUnixSocket(context) ? &engine_.regions() : nullptr};
+    const DecodeContext decoding = service_.ReachOf(context);
     request_.items.resize(message.items_size());
     int64_t response_bytes = 0;
     for (int i = 0; Item& item : request_.items) {
@@ -193,9 +193,20 @@ void Service::AddCast(int index, const char* method) {
                  }));
 }
 
-Service::Service(Engine& engine, const LogOptions& logging)
+DecodeContext Service::ReachOf(const grpc::ServerContextBase& context) const {
+  if (OverUnixSocket(context)) return {engine_.limits(), &engine_.regions()};
+  return {engine_.limits(), nullptr,
+          files_over_tcp_ || engine_.roots().empty()
+              ? absl::OkStatus()
+              : absl::PermissionDeniedError(
+                    "files need a Unix socket, or a daemon with --token-file, --tls-client-ca or "
+                    "--insecure")};
+}
+
+Service::Service(Engine& engine, const LogOptions& logging, bool files_over_tcp)
     : engine_(engine),
       logging_(logging),
+      files_over_tcp_(files_over_tcp),
       unread_(std::chrono::duration<double>(engine.limits().max_response_seconds)),
       benchmarking_(engine.devices().devices.size()) {
   AddCast<v1::QuantizeRequest, v1::QuantizeResponse>(0, "/quantd.v1.QuantService/Quantize");
@@ -206,6 +217,7 @@ Service::Service(Engine& engine, const LogOptions& logging)
                                const grpc::ByteBuffer* /*empty*/, v1::GetInfoResponse* info) {
     return Serve("GetInfo", *context, [&](CallLog& /*log*/) {
       *info = Describe(engine_);
+      if (!ReachOf(*context).files.ok()) info->set_file_buffers(false);
       return absl::OkStatus();
     });
   };
@@ -239,8 +251,7 @@ Service::Service(Engine& engine, const LogOptions& logging)
     return Serve("Probe", *context, [&](CallLog& /*log*/) {
       v1::ProbeRequest request;
       QD_RETURN_IF_ERROR(ParseRequest(Consumable(bytes), engine_.limits(), request));
-      return Probe(engine_.roots(), OverUnixSocket(*context) ? &engine_.regions() : nullptr,
-                   request, *response);
+      return Probe(engine_.roots(), ReachOf(*context), request, *response);
     });
   };
   AddMethod(new RpcServiceMethod(

@@ -7,6 +7,7 @@
 #include "quantd/v1/quantd.grpc.pb.h"
 #include "server/engine/engine.h"
 #include "server/rpc/call_log.h"
+#include "server/rpc/wire.h"
 
 namespace quantd {
 
@@ -14,7 +15,7 @@ namespace quantd {
 // Every method takes its request as bytes, where the generated service would parse it unseen.
 class Service final : public grpc::Service {
  public:
-  Service(Engine& engine, const LogOptions& logging);
+  Service(Engine& engine, const LogOptions& logging, bool files_over_tcp);
 
   // Refuses new casts and ends benchmarks. Casts that were accepted go on.
   void StartDraining() { draining_ = true; }
@@ -39,9 +40,12 @@ class Service final : public grpc::Service {
   // Not ok if the caller has gone, or its deadline has passed.
   static absl::Status Wanted(const grpc::ServerContextBase& context);
   absl::Status Open() const;
+  // What this caller may reach.
+  DecodeContext ReachOf(const grpc::ServerContextBase& context) const;
 
   Engine& engine_;
   const LogOptions logging_;
+  const bool files_over_tcp_;
   // Cancels calls whose clients do not take their responses.
   Watchdog unread_;
   std::atomic<bool> draining_ = false;

@@ -73,6 +73,7 @@ absl::Status DecodeLocation(const v1::Buffer& message, const DecodeContext& cont
                             Buffer& buffer) {
   if (message.has_region()) return DecodeRegion(message.region(), context, item, buffer);
   if (message.has_file()) {
+    QD_RETURN_IF_ERROR(context.files);
     const v1::FileRange& file = message.file();
     if (!std::in_range<int64_t>(file.offset()))
       return Invalid("offset ", file.offset(), " lies outside any file");
@@ -239,6 +240,7 @@ absl::Status Decode(const v1::QuantizeItem& message, const DecodeContext& contex
     return Invalid("this daemon does not know scale rounding ", message.scale_rounding());
   static_assert(static_cast<int>(ScaleRounding::kF16) == v1::SCALE_ROUNDING_F16);
   options.scale_rounding = static_cast<ScaleRounding>(message.scale_rounding());
+  options.normal_scales = message.normal_scales();
   options.wide_output = message.want_wide();
   item.cast.kernel.calibrated = message.has_statistics();
   QD_RETURN_IF_ERROR(DecodeValues(message.input(), context, item));

@@ -28,6 +28,8 @@ struct DecodeContext {
   const Limits& limits;
   // Null if the call did not come over a Unix socket.
   const RegionTable* regions;
+  // Not ok if the caller may name no file.
+  absl::Status files;
 };
 
 // `item.device` may be set beforehand, and its regions must then be on that device.

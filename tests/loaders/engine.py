@@ -21,6 +21,10 @@ _UP_FIRST = "load_up_proj_weight_first"
 UNFILLED = " is unfilled"
 
 
+def tensors_of(folder):
+    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+
+
 class Engine:
     """A subclass gives `build`, and the classes `Linear`, `Experts` and `Quantization`."""
 
@@ -53,9 +57,7 @@ class Engine:
 
     def weights(self, folder, **place):
         """Every parameter as the engine would compute with it."""
-        tensors = {
-            k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()
-        }
+        tensors = tensors_of(folder)
         model = self.fill(self.build(folder, **place), tensors)
         found = {}
         stored = {ends: _values(tensors, ends) for ends in (_INPUT_SCALES, _KV_SCALES)}

@@ -7,15 +7,12 @@ import types
 import torch
 import torch._dynamo.testing
 import torch._inductor.compile_fx
-import transformers
 
 from tests.loaders.engine import Engine
-from tests.loaders.stand_ins import Group, hopper_has, mock_packages
+from tests.loaders.sglang_stand_ins import PACKAGES, take_place, take_tiny_configs
+from tests.loaders.stand_ins import hopper_has, mock_packages
 
-mock_packages(
-    "IPython datasets decord dill distro gguf interegular meteorjson modelscope outlines "
-    "sgl_kernel soundfile torchao torchcodec triton uvicorn"
-)
+mock_packages(PACKAGES)
 torch.compile = lambda function=None, **_: function or (lambda later: later)
 logging.disable(logging.CRITICAL)
 
@@ -24,22 +21,7 @@ from sglang.srt import runtime_context
 runtime_context.get_context().override_server_args(
     device="cpu", enable_multimodal=True, mm_attention_backend="sdpa"
 ).install()
-
-
-def _take_place(rank, ranks):
-    """Attention and experts are both split by tensor, and nothing is split in any other way."""
-    stamp = runtime_context.get_parallel()._stamp
-    for field in runtime_context._parallel_fields():
-        group, _, kind = field.rpartition("_")
-        split = group in ("tp", "attn_tp", "moe_tp", "world")
-        if kind == "size" and split:
-            stamp[field] = ranks
-        elif kind in ("group", "rank") and field not in runtime_context._parallel_config_leaves():
-            place = Group(rank, ranks) if split else Group()
-            stamp[field] = place if kind == "group" else place.rank
-
-
-_take_place(0, 1)
+take_place(0, 1)
 torch.cuda.get_device_capability = lambda *_: (9, 0)
 torch.cuda.current_device = lambda: "cpu"
 
@@ -84,16 +66,12 @@ class Loader(Engine):
         w4a4_experts.get_platform = lambda: types.SimpleNamespace(is_blackwell=_Card.blackwell)
         triton.runtime.driver.active.get_current_target.return_value.backend = "cuda"
         factory.get_rope_cpu = lambda *_, **__: torch.nn.Identity()
-        ModelConfig._verify_transformers_version = lambda _: None
-        # SGLang reads these from released configs, and transformers drops or lacks them.
-        transformers.PreTrainedConfig.moe_layer_freq = 1
-        for config in (transformers.PhiConfig, transformers.PersimmonConfig):
-            config.partial_rotary_factor = 0.5
+        take_tiny_configs()
 
     def build(self, folder, rank=0, ranks=1, draft=False):
         # It takes W4A4 only on Blackwell.
         _Card.blackwell = any(word in (folder / "config.json").read_text() for word in _W4A4)
-        _take_place(rank, ranks)
+        take_place(rank, ranks)
         model = ModelConfig(str(folder), False, dtype="bfloat16", is_draft_model=draft)
         load = LoadConfig()
         with set_default_torch_dtype(torch.bfloat16):

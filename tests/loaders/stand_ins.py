@@ -12,16 +12,24 @@ from transformers.utils import import_utils
 _KERNELS_AND_MEDIA = "cv2 cutlass quack timm torchaudio torchvision tvm_ffi xgrammar"
 
 
+class Kernel(MagicMock):
+    """Those that run as a model loads only reorder a tensor. This gives it back as it is."""
+
+    def __call__(self, *arguments, **options):
+        tensors = filter(torch.is_tensor, [*arguments, *options.values()])
+        return next(tensors, self.return_value)
+
+
 class _Package(types.ModuleType):
     __path__ = ()
-    __version__ = "3.9.0"
+    __file__, __version__ = __file__, "3.9.0"
 
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)
         # These are derived from, or used in annotations that are evaluated.
         is_class = name in ("Object", "JITFunction", "Autotuner", "KernelInterface")
-        value = dict if name == "StructuralTag" else type(name, (), {}) if is_class else MagicMock()
+        value = dict if name == "StructuralTag" else type(name, (), {}) if is_class else Kernel()
         setattr(self, name, value)
         return value
 

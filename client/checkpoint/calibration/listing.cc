@@ -5,6 +5,7 @@
 #include "client/checkpoint/calibration/ranges.h"
 #include "client/checkpoint/choose/layers.h"
 #include "client/checkpoint/model/names.h"
+#include "client/checkpoint/model/types.h"
 #include "client/checkpoint/steps/experts.h"
 #include "client/checkpoint/steps/modules.h"
 #include "client/checkpoint/steps/unquantized.h"
@@ -44,24 +45,22 @@ Json Piece(const Step& step) {
   return piece;
 }
 
-// The cast that an engine gives a quantized layer's inputs. Null for none.
-absl::StatusOr<Json> Activations(const Step& step, const Declared& declared) {
+// The cast that a quantized layer's inputs get. Null for none.
+absl::StatusOr<Json> Describe(const Activations& activations, const Step& step) {
+  if (!activations.format) return Json();
   const QuantizedInput& input = *step.quantized_input();
-  const auto [format, inputs] = declared.scheme_of(std::string(ModuleOf(step.name)));
-  if (inputs == Inputs::kWide) return Json();
-  if (inputs == Inputs::kDynamicByTensor) return Json{{"format", Fp8Tensor::kName}};
-  if (inputs == Inputs::kDynamic) {
-    const std::string_view by = format.is<Fp8Block>() ? Fp8Group::kName : Fp8Row::kName;
-    return Json{{"format", format->fp8() ? by : format->name}};
-  }
+  Json cast = {
+      {"format", activations.format->is<NvFp4>() ? "nvfp4:subnormal" : activations.name()}};
+  if (activations.scale == Activations::Scale::kOne) cast["scale"] = 1;
+  if (activations.scale != Activations::Scale::kStored) return cast;
   if (!input.input_scale) return Invalid(ModuleOf(step.name), " has no sound input scale");
-  return Json{{"format", format.is<NvFp4>() ? "nvfp4:subnormal" : Fp8Tensor::kName},
-              {"scale", Multiplier(input.cast, *input.input_scale)}};
+  cast["scale"] = Multiplier(input.cast, *input.input_scale);
+  return cast;
 }
 
 }  // namespace
 
-absl::StatusOr<Json> ListWeights(const Model& model) {
+absl::StatusOr<Json> ListWeights(const Model& model, const std::optional<Server>& server) {
   if (Member(model.config, "model_type").is_null())
     return Invalid(model.path.native(),
                    " has no config.json with a model_type, so it cannot be run");
@@ -85,9 +84,17 @@ absl::StatusOr<Json> ListWeights(const Model& model) {
                 {"inner", IsDownProjection(info.holds.empty() ? leaf : info.holds)}};
     }
     Json& piece = listed["pieces"].emplace_back(Piece(step));
-    if (step.quantized_input() != nullptr) {
-      QD_ASSIGN_OR_RETURN(piece["activations"], Activations(step, declared));
-    }
+    if (step.quantized_input() == nullptr) continue;
+    const Window& window = step.cast()->window;
+    const Layer layer{.routed = !Text(listed["experts"]).empty(),
+                      .rows = window.rows,
+                      .columns = window.columns,
+                      .scheme = declared.scheme_of(std::string(ModuleOf(step.name)))};
+    const Activations activations = server ? ActivationsOf(*server, *declared.dialect, layer)
+                                           : DeclaredActivations(*layer.scheme);
+    QD_ASSIGN_OR_RETURN(piece["activations"], Describe(activations, step));
+    if (server && RoundsWeightsAgain(*server, layer, DefaultType(model)))
+      piece["cast_again"] = true;
   }
   Json caches = Json::object();
   for (const std::string& module : CachingModules(model, std::move(layers).Finish())) {

@@ -9,15 +9,11 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/checkpoint/choose/choices.h"
-#include "client/checkpoint/loaders/layer.h"
+#include "client/checkpoint/calibration/estimates.h"
 
 namespace quantd {
 
 class Statistics;
-
-// The largest value under an NVFP4 global scale of one.
-inline constexpr float kNvFp4Top = 2688;
 
 // The attention modules that keep keys and values.
 std::vector<std::string> CachingModules(const Model& model, std::span<const Layer> layers);
@@ -33,19 +29,11 @@ class Ranges {
   absl::StatusOr<float> OfInput(const Layer& layer, std::string_view module);
   // Side 0 is the keys', and 1 the values'. Absent unless it was measured.
   std::optional<float> KvScale(std::string_view module, size_t side) const;
+  const Estimates& estimates() const { return estimates_; }
 
  private:
-  absl::StatusOr<float> Estimate(const Layer& layer, std::string_view module) const;
-  absl::StatusOr<std::vector<float>> NormBefore(const Layer& layer) const;
-  absl::StatusOr<float> Gain(std::string_view parent, std::span<const std::string_view> leaves,
-                             std::span<const float> norm) const;
-
-  const Model& model_;
+  const Estimates estimates_;
   const Statistics* statistics_;
-  // Whether the model's norms multiply by 1 + w.
-  const bool plus_one_;
-  // The step that would write each weight unquantized, and each expert of a stack.
-  std::map<std::string_view, const Step*> weights_;
   std::map<std::pair<const Layer*, bool>, float> known_;
 };
 

@@ -21,6 +21,10 @@ class Statistics {
   // Refuses those of another model, and any with a number that no inputs can give.
   static absl::StatusOr<Statistics> Open(Model file, const Model& model);
 
+  // What they were gathered on: a file's name, or "random ids".
+  std::string text() const { return Text(Member(about_, "text")); }
+  int64_t tokens() const { return Count(Member(about_, "tokens")); }
+
   // Of the inputs of a linear layer, or of one expert's matrix. Absent if it saw too few tokens.
   absl::StatusOr<std::optional<StatisticsInput>> Of(std::string_view module, int64_t columns) const;
   // These are zero if there is none. An expert's is the largest of all its layer's.

@@ -70,8 +70,8 @@ struct Worker {
   }
 
   // The worker reads files itself, so a remote model is first copied into the folder.
-  absl::StatusOr<Json> List(const Model& model) {
-    QD_ASSIGN_OR_RETURN(Json listing, ListWeights(model));
+  absl::StatusOr<Json> List(const Model& model, const std::optional<Server>& server = {}) {
+    QD_ASSIGN_OR_RETURN(Json listing, ListWeights(model, server));
     if (model.shards[0]->file.remote() == nullptr) return listing;
     const fs::path copy = folder->path() / absl::StrCat("model", addresses.size());
     addresses.emplace_back(copy, model.path);
@@ -87,7 +87,7 @@ struct Worker {
       QD_RETURN_IF_ERROR(CopyFile(from, to, [&] { return GoOn(observer); }));
     }
     QD_ASSIGN_OR_RETURN(const Model local, Model::Open(copy));
-    return ListWeights(local);
+    return ListWeights(local, server);
   }
 
   absl::StatusOr<Json> Run(v1::JobStage::Kind stage, Json request) const {
@@ -156,9 +156,9 @@ absl::StatusOr<Calibration> Calibrate(const ModelRun& run, const Model& model, O
 }
 
 absl::StatusOr<Json> Evaluate(const ModelRun& run, const Model& model, const Model& original,
-                              Observer& observer) {
+                              const std::optional<Server>& server, Observer& observer) {
   QD_ASSIGN_OR_RETURN(Worker worker, Worker::Prepare(run, observer));
-  QD_ASSIGN_OR_RETURN(const Json listing, worker.List(model));
+  QD_ASSIGN_OR_RETURN(const Json listing, worker.List(model, server));
   QD_ASSIGN_OR_RETURN(const Json against, worker.List(original));
   return worker.Run(v1::JobStage::KIND_EVALUATE,
                     {{"command", "evaluate"}, {"model", listing}, {"original", against}});

@@ -1,10 +1,12 @@
 // Runs a model's own code, in the Python package's worker.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "client/checkpoint/job/observer.h"
+#include "client/checkpoint/loaders/activations.h"
 #include "client/checkpoint/model/model.h"
 
 namespace quantd {
@@ -32,8 +34,9 @@ struct Calibration {
 
 absl::StatusOr<Calibration> Calibrate(const ModelRun& run, const Model& model, Observer& observer);
 
-// How far the predictions of `model` are from those of `original`.
+// How far the predictions of `model` are from those of `original`. Its layers get the activations
+// that `server` gives them, or with none, those that the config declares.
 absl::StatusOr<Json> Evaluate(const ModelRun& run, const Model& model, const Model& original,
-                              Observer& observer);
+                              const std::optional<Server>& server, Observer& observer);
 
 }  // namespace quantd

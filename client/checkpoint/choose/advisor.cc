@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <set>
 
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "base/status_macros.h"
+#include "client/checkpoint/choose/cure.h"
 #include "client/checkpoint/dialects/name_list.h"
 #include "client/checkpoint/job/spec.h"
 #include "re2/re2.h"
@@ -13,7 +13,8 @@
 namespace quantd {
 namespace {
 
-// The most of the quantized bytes that a cure may leave unquantized: under a promise, and unasked.
+// The most of the quantized bytes that a cure may leave unquantized: under a promise or against
+// wrong weights, and unasked.
 constexpr double kMostForAPromise = 0.5, kMostUnasked = 0.1;
 
 int64_t Least(const Draft& draft, double most_kept) {
@@ -37,38 +38,13 @@ void AddSkips(const Draft& before, const Draft& after, v1::QuantizeSpec& spec) {
 
 }  // namespace
 
-std::optional<Draft> Advisor::Cure(Draft draft, const Audience& audience, int64_t least,
-                                   std::vector<std::string>& adaptations) const {
-  // Each round leaves another layer unquantized, or ends.
-  while (draft.QuantizedBytes() >= least) {
-    std::optional<std::pair<Loader, Fault>> next;
-    bool loads = true;
-    for (const Loader loader : audience.loaders) {
-      for (Fault& fault : chooser_.Judge(draft, loader, audience.ranks)) {
-        loads = false;
-        if (!next && !fault.cure.empty()) next.emplace(loader, std::move(fault));
-      }
-    }
-    if (loads) return draft;
-    if (!next) break;
-    const auto& [loader, fault] = *next;
-    const int64_t before = draft.QuantizedBytes();
-    draft = chooser_.Without(std::move(draft), fault.cure);
-    const int64_t kept = before - draft.QuantizedBytes();
-    if (kept == 0) break;
-    adaptations.push_back(absl::StrFormat(
-        "for %s, %.1f%% of what would be quantized is kept, or else %s", NameOf(loader),
-        100 * static_cast<double>(kept) / static_cast<double>(before), fault.why));
-  }
-  return std::nullopt;
-}
-
 bool Advisor::NoWorse(const Draft& draft, const Draft& other) const {
   const Audience& audience = target_.audience;
   return std::ranges::none_of(kLoaders, [&](Loader loader) {
     const auto effect = [&](const Draft& one) {
-      return std::min(Verdict::Of(loader, chooser_.Judge(one, loader, audience.ranks)).effect,
-                      Effect::kRaises);
+      const std::vector<Fault> faults = chooser_.Judge(one, loader, audience);
+      if (faults.empty()) return Effect::kLoads;
+      return IsSilent(faults) ? Effect::kWrongWeights : std::min(faults[0].effect, Effect::kRaises);
     };
     return (audience.loaders.empty() || std::ranges::count(audience.loaders, loader) > 0) &&
            effect(draft) > effect(other);
@@ -78,22 +54,76 @@ bool Advisor::NoWorse(const Draft& draft, const Draft& other) const {
 absl::StatusOr<Draft> Advisor::Adapt(Draft draft, std::vector<std::string>& adaptations) const {
   const Audience& audience = target_.audience;
   if (audience.loaders.empty()) {
-    const int64_t least = Least(draft, kMostUnasked);
-    for (const Loader loader : kLoaders) {
-      std::vector<std::string> lines;
-      std::optional<Draft> cured = Cure(draft, {{loader}, audience.ranks}, least, lines);
-      if (!cured || lines.empty() || !NoWorse(*cured, draft)) continue;
-      draft = *std::move(cured);
-      adaptations.insert(adaptations.end(), lines.begin(), lines.end());
-    }
+    draft = AdaptUnasked(std::move(draft), adaptations);
+    if (!audience.unguarded) QD_RETURN_IF_ERROR(RefuseSilentFaults(draft));
     return draft;
   }
-  if (auto cured = Cure(draft, audience, Least(draft, kMostForAPromise), adaptations))
+  if (auto cured = Cure{chooser_, audience, Least(draft, kMostForAPromise)}(draft, adaptations))
     return *std::move(cured);
+  return RefusePromise(draft);
+}
+
+Draft Advisor::AdaptUnasked(Draft draft, std::vector<std::string>& adaptations) const {
+  const int64_t usually = Least(draft, kMostUnasked), if_silent = Least(draft, kMostForAPromise);
+  for (const Loader loader : kLoaders) {
+    const Audience one = target_.audience.With({loader});
+    const bool must = !target_.audience.unguarded && IsSilent(chooser_.Judge(draft, loader, one));
+    std::vector<std::string> lines;
+    std::optional<Draft> cured =
+        Cure{chooser_, one, must ? if_silent : usually, /*allows_untested=*/must}(draft, lines);
+    if (!cured || lines.empty() || !NoWorse(*cured, draft)) continue;
+    draft = *std::move(cured);
+    adaptations.insert(adaptations.end(), lines.begin(), lines.end());
+  }
+  return draft;
+}
+
+bool Advisor::Suits(const Audience& audience) const {
+  const Draft draft = chooser_.Choose(target_.For(audience));
+  std::vector<std::string> ignored;
+  return Cure{chooser_, audience, Least(draft, kMostForAPromise)}(draft, ignored).has_value();
+}
+
+absl::Status Advisor::RefuseSilentFaults(const Draft& draft) const {
+  Faults faults;
+  Audience others = target_.audience.With({});
+  std::vector<Loader> rest;
+  for (const Loader loader : kLoaders) {
+    Verdict verdict = chooser_.VerdictOf(draft, loader, others);
+    if (!verdict.silent) {
+      rest.push_back(loader);
+      continue;
+    }
+    verdict.instead = Instead({loader});
+    faults.Add(Invalid(verdict.AsText()));
+  }
+  if (faults.status().ok()) return absl::OkStatus();
+  for (const Loader loader : rest) {
+    others.loaders.push_back(loader);
+    if (!Suits(others)) others.loaders.pop_back();
+  }
+  others.unguarded = others.loaders.empty();
+  faults.Add(Invalid("that would give wrong answers with no error, so say whom the output is for; ",
+                     others.unguarded ? "to write it for no loader: " : "this works: ",
+                     CommandOf(target_.For(others).spec)));
+  return faults.status();
+}
+
+absl::Status Advisor::RefusePromise(const Draft& draft) const {
+  const Audience& audience = target_.audience;
   Faults faults;
   for (const Loader loader : audience.loaders) {
-    const Verdict verdict = Verdict::Of(loader, chooser_.Judge(draft, loader, audience.ranks));
+    const Verdict verdict = chooser_.VerdictOf(draft, loader, audience);
     if (verdict.effect != Effect::kLoads) faults.Add(Invalid(verdict.AsText()));
+  }
+  // The newest first.
+  for (const Generation gpu :
+       {Generation::kBlackwell, Generation::kRtxBlackwell, Generation::kAda, Generation::kAmpere}) {
+    Audience there = audience;
+    there.cards = {std::string(CardOf(gpu))}, there.gpus = {gpu};
+    if (!audience.gpus.empty() || !Suits(there)) continue;
+    faults.Add(Invalid("on ", NameOf(gpu), ", this works: ", CommandOf(target_.For(there).spec)));
+    break;
   }
   faults.Add(Invalid(Instead(audience.loaders)));
   return faults.status();
@@ -102,8 +132,7 @@ absl::StatusOr<Draft> Advisor::Adapt(Draft draft, std::vector<std::string>& adap
 std::vector<Verdict> Advisor::Verdicts(const Draft& draft) const {
   std::vector<Verdict> verdicts;
   for (const Loader loader : kLoaders) {
-    Verdict& verdict = verdicts.emplace_back(
-        Verdict::Of(loader, chooser_.Judge(draft, loader, target_.audience.ranks)));
+    Verdict& verdict = verdicts.emplace_back(chooser_.VerdictOf(draft, loader, target_.audience));
     if (verdict.fails()) verdict.instead = Instead({loader});
   }
   return verdicts;
@@ -122,9 +151,8 @@ std::optional<std::string> Advisor::Nearest(const Audience& audience) const {
   std::vector<Target> nearer;
   for (const bool kv_cache : {true, false}) {
     for (const Dialect* dialect : {asked.dialect, &kCompressedTensors, &kModelOpt}) {
-      v1::QuantizeSpec spec = asked.spec;
-      if (!kv_cache) spec.clear_kv_cache();
-      if (absl::StatusOr<Target> target = Target::Parse(spec, *dialect); target.ok())
+      const v1::QuantizeSpec spec = kv_cache ? asked.spec : asked.SpecWithoutKvScales();
+      if (absl::StatusOr<Target> target = asked.With(spec, *dialect); target.ok())
         nearer.push_back(*std::move(target));
     }
   }
@@ -135,7 +163,7 @@ std::optional<std::string> Advisor::Nearest(const Audience& audience) const {
   for (Target& target : targets) {
     if (!tried.insert(CommandOf(target.spec)).second) continue;
     const Draft draft = chooser_.Choose(target);
-    const std::optional<Draft> cured = Cure(draft, audience, 1, ignored);
+    const std::optional<Draft> cured = Cure{chooser_, audience}(draft, ignored);
     if (!cured) continue;
     if (cured->QuantizedBytes() >= Least(draft, kMostForAPromise)) return CommandOf(target.spec);
     AddSkips(draft, *cured, target.spec);
@@ -145,7 +173,7 @@ std::optional<std::string> Advisor::Nearest(const Audience& audience) const {
 }
 
 std::string Advisor::Instead(const std::vector<Loader>& loaders) const {
-  Audience tested{{}, target_.audience.ranks};
+  Audience tested = target_.audience.With({});
   std::ranges::copy_if(loaders, std::back_inserter(tested.loaders), [&](Loader loader) {
     return chooser_.views()[static_cast<size_t>(loader)].untested.empty();
   });
@@ -158,8 +186,14 @@ std::string Advisor::Instead(const std::vector<Loader>& loaders) const {
         audience.ranks % 2 == 0 ? audience.ranks / 2 : std::min<int64_t>(audience.ranks - 1, 1);
   }
   if (target_.audience.loaders.empty()) return "no other format is known to load in it";
+  Audience nobody = target_.audience.With({});
+  std::vector<std::string> ignored;
+  const Target plain = target_.For(nobody);
+  const Draft draft = Advisor(chooser_, plain).AdaptUnasked(chooser_.Choose(plain), ignored);
+  nobody.unguarded = std::ranges::any_of(
+      kLoaders, [&](Loader loader) { return IsSilent(chooser_.Judge(draft, loader, nobody)); });
   return "no format is known to load; to write it with no promise: " +
-         CommandOf(target_.For({}).spec);
+         CommandOf(target_.For(nobody).spec);
 }
 
 }  // namespace quantd

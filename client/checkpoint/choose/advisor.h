@@ -14,8 +14,8 @@ class Advisor {
  public:
   Advisor(const Chooser& chooser, const Target& target) : chooser_(chooser), target_(target) {}
 
-  // The draft to carry out. It is refused if it cannot keep the promise of --for. `adaptations`
-  // gets a line for each change.
+  // The draft to carry out. It is refused if it cannot keep the promise of --for, or with no --for,
+  // if a loader would take wrong weights from it. `adaptations` gets a line for each change.
   absl::StatusOr<Draft> Adapt(Draft draft, std::vector<std::string>& adaptations) const;
   // Whether each loader that matters takes `draft` if it takes `other`.
   bool NoWorse(const Draft& draft, const Draft& other) const;
@@ -25,9 +25,11 @@ class Advisor {
   std::string Instead(const std::vector<Loader>& loaders) const;
 
  private:
-  // Leaves layers unquantized until the audience takes the draft, if `least` bytes stay quantized.
-  std::optional<Draft> Cure(Draft draft, const Audience& audience, int64_t least,
-                            std::vector<std::string>& adaptations) const;
+  Draft AdaptUnasked(Draft draft, std::vector<std::string>& adaptations) const;
+  absl::Status RefuseSilentFaults(const Draft& draft) const;
+  absl::Status RefusePromise(const Draft& draft) const;
+  // Whether the same job would keep a promise to this audience.
+  bool Suits(const Audience& audience) const;
   std::optional<std::string> Nearest(const Audience& audience) const;
 
   const Chooser& chooser_;

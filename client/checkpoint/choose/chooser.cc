@@ -17,7 +17,6 @@ Inputs InputsFor(const Draft& draft, Format format) {
   if (draft.target.dialect != &kCompressedTensors) return inputs;
   for (const Layer& layer : draft.layers) {
     if (!layer.scheme || layer.scheme->format.index != format.index) continue;
-    if (!layer.SplitsIntoGroups(format)) return Inputs::kWide;
     // The engines' kernels for experts scale both sides alike.
     if (layer.routed && format.is<Fp8Tensor>()) inputs = Inputs::kDynamicByTensor;
   }
@@ -137,12 +136,22 @@ std::optional<Reason> Chooser::ObstacleTo(size_t layer, const Dialect& dialect,
       !own.stacks.empty() && architecture_.stacking() == Stacking::kInterleaved;
   if ((&dialect == &kGptOss) != interleaved)
     return interleaved ? Reason::kOwnDialectOnly : Reason::kNotExperts;
-  if (!format->ragged && !own.SplitsIntoGroups(format)) {
+  // Blocks may end in a part of one, but no engine's activations do.
+  if ((!format->ragged || format.is<Fp8Block>()) && !own.SplitsIntoGroups(format)) {
     if (format->region_columns == 128) return Reason::kColumns128;
     return format->region_columns == 16 ? Reason::kColumns16 : Reason::kColumns32;
   }
   if (own.info.float8_at_least && !format->fp8()) return Reason::kForLoader;
   return std::nullopt;
+}
+
+bool Chooser::MayCastByRow(const Target& target) const {
+  const std::vector<Loader>& named = target.audience.loaders;
+  return target.dialect == &kCompressedTensors &&
+         std::ranges::all_of(views_, [&](const View& view) {
+           return view.mixes || !view.untested.empty() ||
+                  (!named.empty() && std::ranges::count(named, view.loader) == 0);
+         });
 }
 
 bool Chooser::CanPass(const FusedSet& set, const Dialect& dialect) const {
@@ -154,8 +163,8 @@ bool Chooser::CanPass(const FusedSet& set, const Dialect& dialect) const {
 }
 
 // One member's obstacle holds for the whole set.
-Outcome Chooser::Decide(const FusedSet& set, const Draft& draft,
-                        std::span<const Reason> passing) const {
+Outcome Chooser::Decide(size_t index, const Draft& draft, std::span<const Reason> passing) const {
+  const FusedSet& set = sets_[index];
   std::optional<Reason> first;
   for (const size_t layer : set.layers) {
     const std::optional<Reason> obstacle = draft.obstacles[layer];
@@ -164,26 +173,38 @@ Outcome Chooser::Decide(const FusedSet& set, const Draft& draft,
     if (!first) first = obstacle;
   }
   if (first) return ToLeave{*first};
+  if (draft.by_row[index]) return ToCast{Scheme{FormatOf<Fp8Row>()}};
   return ToCast{*SchemeFor(set.layers[0], draft.target)};
 }
 
 Draft Chooser::Choose(const Target& target, std::span<const Reason> passing) const {
-  Draft draft{.target = target, .layers = layers_, .dtype = DefaultType(model_)};
+  Draft draft{.target = target, .by_row = std::vector<bool>(sets_.size()), .layers = layers_};
   for (size_t layer = 0; layer < layers_.size(); ++layer) {
     const std::optional<Scheme> scheme = SchemeFor(layer, target);
     std::optional<Reason>& obstacle = draft.obstacles.emplace_back(facts_[layer].obstacle);
-    if (!obstacle)
-      obstacle = scheme ? ObstacleTo(layer, *target.dialect, scheme->format) : Reason::kSetToKeep;
     draft.layers[layer].global_scale.reset();
+    if (obstacle) continue;
+    obstacle = scheme ? ObstacleTo(layer, *target.dialect, scheme->format) : Reason::kSetToKeep;
+    if (obstacle == Reason::kColumns128 && scheme->format.is<Fp8Block>() && MayCastByRow(target))
+      obstacle.reset(), draft.by_row[set_of_[layer]] = true;
   }
-  for (const FusedSet& set : sets_) draft.outcomes.push_back(Decide(set, draft, passing));
+  for (size_t set = 0; set < sets_.size(); ++set)
+    draft.outcomes.push_back(Decide(set, draft, passing));
   Describe(draft);
-  // transformers restores these formats to BF16, whatever type the rest of the model has.
-  if (target.dialect == &kCompressedTensors && !target.audience.engines_only() &&
-      std::ranges::any_of(draft.layers, [](const Layer& layer) {
-        return layer.scheme && !layer.scheme->format->float_scales();
-      }))
-    draft.dtype = DType::kBf16;
+  return draft;
+}
+
+std::optional<Draft> Chooser::ByRow(Draft draft, std::span<const size_t> layers) const {
+  bool changed = false;
+  for (const size_t layer : layers) {
+    const size_t set = set_of_[layer];
+    const auto* cast = std::get_if<ToCast>(&draft.outcomes[set]);
+    if (cast == nullptr || !cast->scheme.format.is<Fp8Block>()) continue;
+    draft.by_row[set] = changed = true;
+    draft.outcomes[set] = Decide(set, draft, {});
+  }
+  if (!changed || !MayCastByRow(draft.target)) return std::nullopt;
+  Describe(draft);
   return draft;
 }
 
@@ -193,7 +214,7 @@ Draft Chooser::Without(Draft draft, std::span<const size_t> layers) const {
       draft.obstacles[layer] = Reason::kForLoader;
   }
   for (const size_t layer : layers)
-    draft.outcomes[set_of_[layer]] = Decide(SetOf(layer), draft, {});
+    draft.outcomes[set_of_[layer]] = Decide(set_of_[layer], draft, {});
   Describe(draft);
   return draft;
 }
@@ -205,6 +226,31 @@ Outcome Chooser::OutcomeOf(const Draft& draft, size_t layer) const {
   const Scheme& scheme = *draft.layers[layer].scheme;
   if (std::holds_alternative<ToPass>(outcome)) return ToPass{scheme, reason};
   return ToCast{scheme};
+}
+
+absl::Status Chooser::CheckSettingsApply(const Draft& draft) const {
+  const Target& target = draft.target;
+  // For each setting, a layer that it matches, and whether that has its scheme.
+  std::map<size_t, std::pair<size_t, bool>> examples;
+  for (size_t layer = 0; layer < layers_.size(); ++layer) {
+    const std::optional<size_t> index = facts_[layer].setting;
+    if (!index || *index < target.of_recipe || *index >= target.settings.size()) continue;
+    // --min-sqnr is meant to overrule it.
+    if (facts_[layer].obstacle == Reason::kTooLossy) examples[*index].second = true;
+    const std::optional<Scheme>&asked = target.settings[*index].scheme,
+          &has = draft.layers[layer].scheme;
+    const bool applies = !asked || (has && has->name() == asked->name());
+    const auto [example, is_new] = examples.try_emplace(*index, layer, applies);
+    example->second.second |= applies;
+  }
+  for (const auto& [index, example] : examples) {
+    if (example.second) continue;
+    const std::optional<Reason> reason = ReasonOf(OutcomeOf(draft, example.first));
+    return Invalid("--set ", target.spec.settings(static_cast<int>(index - target.of_recipe)),
+                   " can be carried out for no layer; for one, ", layers_[example.first].module,
+                   ": ", reason ? TextOf(*reason) : "its shape does not fit the blocks");
+  }
+  return absl::OkStatus();
 }
 
 // Gives the layers their sets' schemes, with the activations that the config can declare, and
@@ -224,13 +270,28 @@ void Chooser::Describe(Draft& draft) const {
   }
   Description description = DescriptionOf(architecture_, draft.layers, views_, UsualScheme(draft));
   description.kv_cache = draft.target.kv_cache();
+  description.restore_on_load = QuantizesAnEncoder(model_, draft.layers);
+  // transformers restores these formats to BF16, and some of the engines' kernels take no other.
+  const bool needs_bf16 = std::ranges::any_of(draft.layers, [](const Layer& layer) {
+    return layer.scheme && !layer.scheme->format->float_scales();
+  });
+  draft.dtype = needs_bf16 ? DType::kBf16 : DefaultType(model_);
   const Dialect& dialect = *draft.target.dialect;
   draft.declared = dialect.read(dialect.describe(description, draft.files)).value();
 }
 
-std::vector<Fault> Chooser::Judge(const Draft& draft, Loader loader, int64_t ranks) const {
-  return quantd::Judge({model_, architecture_, draft.layers, &draft.declared, draft.dtype, ranks},
-                       views_[static_cast<size_t>(loader)]);
+Subject Chooser::SubjectOf(const Draft& draft, const Audience& audience) const {
+  return {model_,      architecture_,  draft.layers, &draft.declared,
+          draft.dtype, audience.ranks, audience.gpus};
+}
+
+std::vector<Fault> Chooser::Judge(const Draft& draft, Loader loader,
+                                  const Audience& audience) const {
+  return quantd::Judge(SubjectOf(draft, audience), views_[static_cast<size_t>(loader)]);
+}
+
+Verdict Chooser::VerdictOf(const Draft& draft, Loader loader, const Audience& audience) const {
+  return Verdict::Of(SubjectOf(draft, audience), views_[static_cast<size_t>(loader)]);
 }
 
 }  // namespace quantd

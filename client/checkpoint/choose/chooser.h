@@ -40,6 +40,8 @@ struct Draft {
   // For each layer, why it cannot itself be cast. For each set, what follows from that.
   std::vector<std::optional<Reason>> obstacles;
   std::vector<Outcome> outcomes;
+  // For each set, whether it has fp8-row in place of an fp8-block that does not fit it.
+  std::vector<bool> by_row;
 
   // The rest is how loaders will see those outcomes.
   std::vector<Layer> layers;
@@ -67,19 +69,30 @@ class Chooser {
   absl::Status CheckSettings(const Target& target) const;
   // A set with an obstacle that is among `passing` stays in the source's scheme, if it can.
   Draft Choose(const Target& target, std::span<const Reason> passing = {}) const;
+  // The same, but with fp8-row for those of these layers' sets that have fp8-block. Absent if none
+  // has, or a loader is not known to take the mix.
+  std::optional<Draft> ByRow(Draft draft, std::span<const size_t> layers) const;
   // The same, but with these layers' sets left unquantized for a loader's sake.
   Draft Without(Draft draft, std::span<const size_t> layers) const;
 
+  bool IsByRow(const Draft& draft, size_t layer) const { return draft.by_row[set_of_[layer]]; }
   // That of its set, with the reason that is its own.
   Outcome OutcomeOf(const Draft& draft, size_t layer) const;
-  std::vector<Fault> Judge(const Draft& draft, Loader loader, int64_t ranks) const;
+  // Refuses a draft in which one of the user's settings gives its scheme to no layer.
+  absl::Status CheckSettingsApply(const Draft& draft) const;
+
+  // These use the audience's ranks and GPUs.
+  std::vector<Fault> Judge(const Draft& draft, Loader loader, const Audience& audience) const;
+  Verdict VerdictOf(const Draft& draft, Loader loader, const Audience& audience) const;
 
  private:
   std::optional<Scheme> SchemeFor(size_t layer, const Target& target) const;
   std::optional<Reason> ObstacleTo(size_t layer, const Dialect& dialect, Format format) const;
+  bool MayCastByRow(const Target& target) const;
   bool CanPass(const FusedSet& set, const Dialect& dialect) const;
-  Outcome Decide(const FusedSet& set, const Draft& draft, std::span<const Reason> passing) const;
+  Outcome Decide(size_t index, const Draft& draft, std::span<const Reason> passing) const;
   void Describe(Draft& draft) const;
+  Subject SubjectOf(const Draft& draft, const Audience& audience) const;
 
   const Model& model_;
   const Architecture& architecture_;

@@ -50,12 +50,12 @@ bool Patterns::Covers(std::string_view module) {
   return covered;
 }
 
-void Patterns::WarnOfUnused(std::vector<std::string>& warnings) const {
+absl::Status Patterns::CheckAllUsed() const {
   for (const Pattern& pattern : patterns_) {
     if (!pattern.used)
-      warnings.push_back(
-          absl::StrCat(flag_, " ", pattern.text, " matches no module", Hint(pattern.text, flag_)));
+      return Invalid(flag_, " ", pattern.text, " matches no module", Hint(pattern.text, flag_));
   }
+  return absl::OkStatus();
 }
 
 }  // namespace quantd

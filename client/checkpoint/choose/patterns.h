@@ -18,7 +18,8 @@ class Patterns {
                                         std::string_view flag = "--skip");
 
   bool Covers(std::string_view module);
-  void WarnOfUnused(std::vector<std::string>& warnings) const;
+  // A pattern that has matched nothing is a slip, which would leave layers in the wrong scheme.
+  absl::Status CheckAllUsed() const;
 
  private:
   struct Pattern {

@@ -32,15 +32,14 @@ std::optional<size_t> Selectors::Match(Role role, std::string_view module, std::
   return last;
 }
 
-absl::Status Selectors::CheckAllUsed(std::vector<std::string>& warnings) const {
-  std::vector<std::string> unused;
+absl::Status Selectors::CheckAllUsed() const {
   for (const Selector& selector : selectors_) {
-    selector.pattern.WarnOfUnused(unused);
+    if (const absl::Status used = selector.pattern.CheckAllUsed(); !used.ok())
+      return Invalid(used.message(), "; the roles are attention, mlp, experts and shared-experts");
     if (selector.role && !selector.excused)
-      warnings.push_back(absl::StrCat("--set ", NameOf(*selector.role), " matches no module"));
+      return Invalid("--set ", NameOf(*selector.role), " matches no module of this model");
   }
-  if (unused.empty()) return absl::OkStatus();
-  return Invalid(unused[0], "; the roles are attention, mlp, experts and shared-experts");
+  return absl::OkStatus();
 }
 
 }  // namespace quantd

@@ -18,8 +18,7 @@ class Selectors {
   // The index of the last setting that matches. A module may go by a second name, as a matrix does
   // by its stack's.
   std::optional<size_t> Match(Role role, std::string_view module, std::string_view also);
-  // A pattern that matches nothing is a slip, which would leave layers in the wrong scheme.
-  absl::Status CheckAllUsed(std::vector<std::string>& warnings) const;
+  absl::Status CheckAllUsed() const;
 
  private:
   struct Selector {

@@ -1,5 +1,7 @@
 #include "client/checkpoint/choose/survey.h"
 
+#include <algorithm>
+
 #include "absl/strings/strip.h"
 #include "base/status_macros.h"
 #include "client/checkpoint/choose/layers.h"
@@ -11,7 +13,7 @@ namespace quantd {
 
 absl::StatusOr<Survey> Survey::Of(const Model& model, const Architecture& architecture,
                                   const Target& target, const std::set<std::string>& too_lossy,
-                                  std::vector<Step> wide, std::vector<std::string>& warnings) {
+                                  std::vector<Step> wide) {
   Survey self(model, architecture, target, too_lossy);
   const std::vector<std::string> skip(target.spec.skip().begin(), target.spec.skip().end());
   QD_ASSIGN_OR_RETURN(self.skip_, Patterns::Parse(skip));
@@ -29,11 +31,35 @@ absl::StatusOr<Survey> Survey::Of(const Model& model, const Architecture& archit
     if (IsExpertStack(tensor, info)) faults.Add(self.Split(weight));
   }
   QD_RETURN_IF_ERROR(faults.status());
-  self.skip_.WarnOfUnused(warnings);
   self.ShareExpertsObstacles();
   QD_RETURN_IF_ERROR(self.FindLayers());
-  QD_RETURN_IF_ERROR(self.selectors_.CheckAllUsed(warnings));
+  QD_RETURN_IF_ERROR(self.CheckPatterns());
   return self;
+}
+
+absl::Status Survey::CheckPatterns() {
+  // For each setting, something that it matches and that is no layer.
+  std::map<size_t, std::string> others;
+  for (const std::string& module : architecture_.TiedModules()) {
+    skip_.Covers(module);
+    if (const auto setting = selectors_.Match(Role::kOther, module, ""))
+      others.emplace(*setting, module);
+  }
+  QD_RETURN_IF_ERROR(skip_.CheckAllUsed());
+  QD_RETURN_IF_ERROR(selectors_.CheckAllUsed());
+  for (const Weight& weight : weights_) {
+    if (weight.setting && !weight.layer) others.emplace(*weight.setting, weight.wide.name);
+  }
+  for (const auto& [index, name] : others) {
+    const Setting& setting = target_.settings[index];
+    if (index < target_.of_recipe || !setting.scheme ||
+        std::ranges::count(facts_, index, &LayerFacts::setting) > 0)
+      continue;
+    return Invalid("--set ", target_.spec.settings(static_cast<int>(index - target_.of_recipe)),
+                   " can be carried out for no layer; for one, ", name,
+                   " is not a linear layer with a weight of its own");
+  }
+  return absl::OkStatus();
 }
 
 std::optional<Reason> Survey::UsersObstacle(const Step& step) {

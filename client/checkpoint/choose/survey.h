@@ -37,7 +37,7 @@ class Survey {
   // `wide` are the steps that write the model unquantized. The other arguments must outlive it.
   static absl::StatusOr<Survey> Of(const Model& model, const Architecture& architecture,
                                    const Target& target, const std::set<std::string>& too_lossy,
-                                   std::vector<Step> wide, std::vector<std::string>& warnings);
+                                   std::vector<Step> wide);
 
   const std::vector<Weight>& weights() const { return weights_; }
   const std::vector<Layer>& layers() const { return layers_; }
@@ -54,6 +54,7 @@ class Survey {
   absl::Status Split(Weight& weight);
   void ShareExpertsObstacles();
   absl::Status FindLayers();
+  absl::Status CheckPatterns();
   absl::Status AddSetting(const Weight& weight, std::map<size_t, std::string>& firsts);
 
   const Model& model_;

@@ -1,6 +1,9 @@
 #include "client/checkpoint/choose/target.h"
 
-#include "absl/strings/str_join.h"
+#include <map>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
 #include "base/status_macros.h"
 #include "kernels/names.h"
 
@@ -8,6 +11,41 @@ namespace quantd {
 namespace {
 
 constexpr std::string_view kKeep = "keep";
+
+// For a scheme under its name in llm-compressor, ModelOpt or an engine.
+std::string Hint(std::string_view text) {
+  static const std::map<std::string_view, std::string_view> ours = {
+      {"w4a16", "int4"},
+      {"w4a16-g128", "int4"},
+      {"w4a16-g32", "int4-32"},
+      {"w4a16-asym", "int4"},
+      {"awq", "int4"},
+      {"gptq", "int4"},
+      {"int4-awq", "int4"},
+      {"fp8-dynamic", "fp8-row"},
+      {"fp8-pc-pt", "fp8-row"},
+      {"w8a8", "fp8-row"},
+      {"w8a16", "fp8-row"},
+      {"fp8-static", "fp8-tensor"},
+      {"fp8-pb-wo", "fp8-block"},
+      {"nvfp4a16", "nvfp4"},
+      {"w4a16-nvfp4", "nvfp4"},
+      {"fp4", "nvfp4"},
+      {"w4a4", "nvfp4-w4a4"},
+      {"mxfp4a16", "mxfp4"},
+      {"mxfp8a16", "mxfp8"},
+  };
+  const std::string plain = absl::StrReplaceAll(absl::AsciiStrToLower(text), {{"_", "-"}});
+  if (plain == "fp8")
+    return ". For the usual FP8, give --format fp8-row; for DeepSeek's, --format fp8-block "
+           "--dialect fp8";
+  if (plain == "nvfp4")
+    return ". With FP4 activations, as other tools mean it, give nvfp4-w4a4; without, nvfp4";
+  if (plain == "nvfp4-mixed" || plain == "nvfp4-experts")
+    return ". For that, give --recipe " + plain;
+  if (ours.contains(plain)) return absl::StrCat(". The nearest to that is ", ours.at(plain));
+  return FindFormat(plain) || plain == Scheme::kW4a4Name ? ". The name for that is " + plain : "";
+}
 
 absl::StatusOr<Setting> ParseSetting(std::string_view selector, std::string_view text,
                                      const Dialect& dialect) {
@@ -21,9 +59,7 @@ absl::StatusOr<Setting> ParseSetting(std::string_view selector, std::string_view
         "unknown format \"", text,
         "\"; a checkpoint can be nvfp4, nvfp4-w4a4, int4, int4-32, mxfp4, mxfp8, fp8-row, "
         "fp8-block or fp8-tensor",
-        text == "fp8" ? ". For the usual FP8, give --format fp8-row; for DeepSeek's, "
-                        "--format fp8-block --dialect fp8"
-                      : "");
+        Hint(text));
   }
   QD_ASSIGN_OR_RETURN(Format format, ParseFormat(absl::StrCat(name, rule)));
   if (rule.empty()) format = FindFormat(name + ":search").value_or(format);
@@ -84,8 +120,8 @@ absl::StatusOr<Target> Target::Parse(const v1::QuantizeSpec& spec) {
   if (target.dialect == &kModelOpt && !target.Leading().is<NvFp4>())
     return Invalid("quantd writes the modelopt dialect only for nvfp4, and FP8 beside it; for ",
                    target.Leading()->name, " use compressed-tensors");
-  if (target.kv_cache() && spec.kv_cache() != "fp8")
-    return Invalid("--kv-cache takes fp8, not \"", spec.kv_cache(), "\"");
+  if (spec.has_kv_cache() && !target.kv_cache() && spec.kv_cache() != "none")
+    return Invalid("--kv-cache takes fp8 or none, not \"", spec.kv_cache(), "\"");
   if (target.kv_cache() && target.dialect->kv_scales[0].empty())
     return Invalid("--kv-cache needs the compressed-tensors or the modelopt dialect");
   return target;
@@ -97,30 +133,43 @@ absl::StatusOr<Target> Target::Parse(v1::QuantizeSpec spec, const Dialect& diale
   return Parse(spec);
 }
 
+absl::StatusOr<Target> Target::CarryingKvScales() const {
+  Target target = *this;
+  target.source_has_kv_scales = true;
+  if (!target.kv_cache() || !dialect->kv_scales[0].empty()) return target;
+  return Invalid("the source has KV scales, which the ", dialect->name,
+                 " dialect cannot hold; to drop them, give --kv-cache none");
+}
+
+absl::StatusOr<Target> Target::With(const v1::QuantizeSpec& other, const Dialect& in) const {
+  QD_ASSIGN_OR_RETURN(Target target, Parse(other, in));
+  return source_has_kv_scales ? target.CarryingKvScales() : target;
+}
+
+v1::QuantizeSpec Target::SpecWithoutKvScales() const {
+  v1::QuantizeSpec without = spec;
+  without.clear_kv_cache();
+  if (source_has_kv_scales) without.set_kv_cache("none");
+  return without;
+}
+
 Target Target::For(const Audience& other) const {
   Target target = *this;
   target.audience = other;
-  target.spec.clear_loaders();
-  target.spec.clear_tp();
-  if (!other.loaders.empty()) {
-    target.spec.add_loaders(absl::StrJoin(
-        other.loaders, ",", [](std::string* out, Loader one) { out->append(NameOf(one)); }));
-  }
-  if (other.ranks > 1) target.spec.set_tp(other.ranks);
+  other.WriteTo(target.spec);
   return target;
 }
 
 std::vector<Target> Target::InEachFormat() const {
-  v1::QuantizeSpec plain = spec;
+  v1::QuantizeSpec plain = SpecWithoutKvScales();
   plain.clear_recipe();
   plain.clear_settings();
-  plain.clear_kv_cache();
   std::vector<Target> targets;
   for (const char* format : {"fp8-row", "nvfp4", "fp8-block", "mxfp4", "fp8-tensor", "mxfp8",
                              "nvfp4-w4a4", "int4-32", "int4"}) {
     plain.set_format(format);
     for (const Dialect* other : {&kCompressedTensors, &kDeepSeekFp8, &kModelOpt, &kGptOss}) {
-      if (absl::StatusOr<Target> target = Parse(plain, *other); target.ok())
+      if (absl::StatusOr<Target> target = With(plain, *other); target.ok())
         targets.push_back(*std::move(target));
     }
   }

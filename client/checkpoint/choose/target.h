@@ -7,8 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "base/status_macros.h"
-#include "client/checkpoint/loaders/view.h"
+#include "client/checkpoint/choose/audience.h"
 #include "quantd/v1/job.pb.h"
 
 namespace quantd {
@@ -26,25 +25,6 @@ struct Setting {
   std::string SchemeText() const;
 };
 
-// Whom a checkpoint is for.
-struct Audience {
-  // The loaders that must take it. Empty for no promise.
-  std::vector<Loader> loaders;
-  // Of the engines' tensor parallelism.
-  int64_t ranks = 1;
-
-  // From a spec's `loaders` and `tp`.
-  template <class Spec>
-  static absl::StatusOr<Audience> Of(const Spec& spec) {
-    const std::vector<std::string> names(spec.loaders().begin(), spec.loaders().end());
-    QD_ASSIGN_OR_RETURN(std::vector<Loader> loaders, ParseLoaders(names));
-    return Audience{std::move(loaders), spec.has_tp() ? spec.tp() : 1};
-  }
-
-  // Whether it names some loader, and not transformers.
-  bool engines_only() const { return !loaders.empty() && loaders.back() != Loader::kTransformers; }
-};
-
 struct Target {
   v1::QuantizeSpec spec;
   const Dialect* dialect = nullptr;
@@ -53,12 +33,19 @@ struct Target {
   std::vector<Setting> settings;
   size_t of_recipe = 0;
   Audience audience;
+  // Whether the source has KV scales, which the output keeps unless the spec says otherwise.
+  bool source_has_kv_scales = false;
 
   // A bare name of a format that has a search takes that.
   static absl::StatusOr<Target> Parse(const v1::QuantizeSpec& spec);
   // With `dialect` in place of the spec's.
   static absl::StatusOr<Target> Parse(v1::QuantizeSpec spec, const Dialect& dialect);
 
+  // The same job for a source that has KV scales.
+  absl::StatusOr<Target> CarryingKvScales() const;
+  // Another job for the same source.
+  absl::StatusOr<Target> With(const v1::QuantizeSpec& other, const Dialect& in) const;
+  v1::QuantizeSpec SpecWithoutKvScales() const;
   // The same job for another audience.
   Target For(const Audience& other) const;
   // The same job with no settings in each single format and dialect, the likeliest first.
@@ -68,7 +55,9 @@ struct Target {
   const Setting& SettingAt(std::optional<size_t> index) const {
     return index && !settings.empty() ? settings[*index] : usual;
   }
-  bool kv_cache() const { return spec.has_kv_cache(); }
+  bool kv_cache() const {
+    return spec.has_kv_cache() ? spec.kv_cache() == "fp8" : source_has_kv_scales;
+  }
   // The format that it is most about.
   Format Leading() const;
 };

@@ -112,26 +112,38 @@ Config Group(const Scheme& scheme, const Config& targets) {
   };
 }
 
+// compressed-tensors warns of each target that is not the first to match some module. So a group
+// has one expression, and "Linear" comes last of all.
+Config Targets(const Names& names, bool one_by_one) {
+  Config targets = one_by_one ? Config(names.stored) : Config::array();
+  std::ranges::copy(names.spelled_out, std::back_inserter(targets));
+  return targets;
+}
+
 Config Describe(const Description& description, std::map<std::string, Config>& /*files*/) {
-  Config targets = Config::array({"Linear"});
-  if (description.names_usual)
-    std::ranges::copy(description.usual.stored, std::back_inserter(targets));
-  std::ranges::copy(description.usual.spelled_out, std::back_inserter(targets));
-  Config groups = {{"group_0", Group(description.scheme, targets)}};
+  Config groups = Config::object();
   std::string_view container = TermsOf(description.scheme.format)->container;
   for (const auto& [scheme, names] : description.others) {
-    const std::string name = absl::StrCat("group_", groups.size());
-    groups[name] = Group(scheme, Entries(names));
+    Config targets = Targets(names, description.names_usual);
+    targets.push_back("re:" + absl::StrJoin(names.patterns, "|"));
+    const std::string name = absl::StrCat("group_", groups.size() + 1);
+    groups[name] = Group(scheme, targets);
     if (TermsOf(scheme.format)->container != container) container = "mixed-precision";
   }
-  return {{"quant_method", "compressed-tensors"},
-          {"format", container},
-          {"quantization_status", "compressed"},
-          {"config_groups", groups},
-          {"ignore", Entries(description.kept)},
-          {"kv_cache_scheme", description.kv_cache
-                                  ? Arguments(*TermsOf(FormatOf<Fp8Tensor>()), "tensor", false)
-                                  : Config()}};
+  Config targets = Targets(description.usual, description.names_usual);
+  targets.push_back("Linear");
+  groups["group_0"] = Group(description.scheme, targets);
+  Config config = {
+      {"quant_method", "compressed-tensors"},
+      {"format", container},
+      {"quantization_status", "compressed"},
+      {"config_groups", groups},
+      {"ignore", Entries(description.kept)},
+      {"kv_cache_scheme", description.kv_cache
+                              ? Arguments(*TermsOf(FormatOf<Fp8Tensor>()), "tensor", false)
+                              : Config()}};
+  if (description.restore_on_load) config["dequantize"] = true;
+  return config;
 }
 
 absl::StatusOr<Scheme> ReadScheme(const Config& group) {
@@ -180,7 +192,7 @@ absl::StatusOr<Declared> Read(const Config& config) {
   return Declared{
       &kCompressedTensors,
       config,
-      [find, first = groups[0].first](const std::string& module) {
+      [find, first = of_class.value_or(groups[0].first)](const std::string& module) {
         return find(module).value_or(first);
       },
       [find](const std::string& module) { return find(module).has_value(); },

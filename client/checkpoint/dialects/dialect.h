@@ -93,6 +93,8 @@ struct Description {
   bool names_usual = false;
   // The KV cache is in FP8, with stored scales.
   bool kv_cache = false;
+  // transformers is to restore the weights as it loads them, and not as the model is first called.
+  bool restore_on_load = false;
 };
 
 struct Dialect;

@@ -12,6 +12,7 @@
 #include "client/checkpoint/job/commands.h"
 #include "client/checkpoint/job/spec.h"
 #include "client/checkpoint/job/summary.h"
+#include "client/checkpoint/quantize/card.h"
 #include "client/checkpoint/quantize/planner.h"
 #include "client/checkpoint/steps/cast_file.h"
 #include "client/checkpoint/steps/unquantized.h"
@@ -158,10 +159,11 @@ absl::StatusOr<Statistics> GatherStatistics(const v1::QuantizeSpec& spec, const 
 }  // namespace
 
 absl::StatusOr<Report> Run(const v1::QuantizeSpec& spec, JobContext& job) {
-  QD_ASSIGN_OR_RETURN(const Target target, Target::Parse(spec));
+  QD_ASSIGN_OR_RETURN(const Target asked, Target::Parse(spec));
   Conversion conversion(spec, job);
-  conversion.summary().target = &target;
   QD_ASSIGN_OR_RETURN(Model* const model, conversion.Open(/*is_folder=*/true));
+  QD_ASSIGN_OR_RETURN(const Target target, TargetFor(*model, asked));
+  conversion.summary().target = &target;
   QD_RETURN_IF_ERROR(job.WillRead("--text", spec.text()));
   std::optional<Statistics> statistics;
   if (spec.has_statistics()) {
@@ -197,6 +199,9 @@ absl::StatusOr<Report> Run(const v1::DequantizeSpec& spec, JobContext& job) {
   Conversion conversion(spec, job);
   QD_ASSIGN_OR_RETURN(const Model* const model, conversion.Open(/*is_folder=*/true));
   QD_ASSIGN_OR_RETURN(Plan plan, PlanDequantize(*model, dtype));
+  if (plan.is_folder) {
+    QD_ASSIGN_OR_RETURN(plan.model_card, DequantizedCard(*model, plan));
+  }
   QD_RETURN_IF_ERROR(conversion.Check(std::move(plan)));
   return conversion.Finish();
 }

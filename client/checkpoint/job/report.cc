@@ -32,8 +32,11 @@ std::string DescribeVerdicts(const Plan& plan) {
   std::string text;
   for (const std::string& adaptation : plan.adaptations)
     absl::StrAppend(&text, "Adapted: ", Printable(adaptation), "\n");
-  for (const Verdict& verdict : plan.verdicts)
+  for (const Verdict& verdict : plan.verdicts) {
     absl::StrAppend(&text, "Loader: ", Printable(verdict.AsText()), "\n");
+    for (const std::string& detail : verdict.Details())
+      absl::StrAppend(&text, "          ", Printable(detail), "\n");
+  }
   return text;
 }
 

@@ -107,6 +107,7 @@ std::string FlagOf(const FieldDescriptor& field) {
       field.cpp_type() != FieldDescriptor::CPPTYPE_BOOL)
     return "";
   if (field.name() == "loaders") return "--for";
+  if (field.name() == "gpus") return "--gpu";
   if (field.name() == "settings") return "--set";
   return "--" + absl::StrReplaceAll(field.name(), {{"_", "-"}});
 }

@@ -80,7 +80,7 @@ Config TargetAsJson(const Target& target, const Plan& plan) {
                  {"format", target.usual.SchemeText()},
                  {"settings", Config::array()}};
   if (target.spec.has_recipe()) json["recipe"] = target.spec.recipe();
-  if (target.kv_cache()) json["kv_cache"] = target.spec.kv_cache();
+  if (target.kv_cache()) json["kv_cache"] = "fp8";
   for (const Setting& setting : target.settings)
     json["settings"].push_back({{"selector", setting.selector}, {"scheme", setting.SchemeText()}});
   for (const auto& [key, share] : plan.roles) {
@@ -104,10 +104,8 @@ std::vector<std::string> Summary::WarnOfResults() {
     if (!written->results[i].value_or(StepResult{}).overflows) continue;
     warnings.push_back(plan.warnings.emplace_back(absl::StrCat(
         "tensor ", plan.steps[i].name,
-        plan.steps[i].Quantizes()
-            ? " has values that round past the largest of its type, and overflow if a loader "
-              "restores them to it"
-            : " has values that overflow its type, and saturate at the largest")));
+        " has values that round past the largest of its type, and overflow if a loader "
+        "restores them to it")));
   }
   return warnings;
 }
@@ -127,9 +125,10 @@ std::string Summary::AsText() const {
                            written->written_files, files, destination,
                            written->complete ? "is complete" : "appears when every part is done");
   }
-  std::string text = written ? "Wrote " : ListSteps(plan) + "Would write ";
-  absl::StrAppendFormat(&text, "%s: %s from %s, in %d %s\n%s", destination,
-                        Size(plan.OutputBytes()), Size(plan.InputBytes()), files,
+  std::string text = written ? "" : ListSteps(plan);
+  if (!plan.shortfall.empty()) absl::StrAppend(&text, Printable(plan.shortfall), "\n");
+  absl::StrAppendFormat(&text, "%s %s: %s from %s, in %d %s\n%s", written ? "Wrote" : "Would write",
+                        destination, Size(plan.OutputBytes()), Size(plan.InputBytes()), files,
                         files == 1 ? "file" : "files", TallyFates(plan));
   text += TallyRoles(plan) + DescribeVerdicts(plan);
   if (!copied.empty())
@@ -158,6 +157,7 @@ std::string Summary::AsJson() const {
                  {"output_bytes", plan.OutputBytes()},
                  {"files", plan.Files().size()},
                  {"warnings", plan.warnings}};
+  if (!plan.shortfall.empty()) json["shortfall"] = plan.shortfall;
   if (plan.is_folder) {
     json["copied"] = copied;
     Config& left_out = json["left_out"] = Config::object();

@@ -211,6 +211,13 @@ class LayerNames {
 
 }  // namespace
 
+bool QuantizesAnEncoder(const Model& model, std::span<const Layer> layers) {
+  return Member(model.config, "is_encoder_decoder") == true &&
+         std::ranges::any_of(layers, [](const Layer& layer) {
+           return layer.scheme && std::ranges::count(PartsOf(layer.module), "encoder") > 0;
+         });
+}
+
 Description DescriptionOf(const Architecture& architecture, std::span<const Layer> layers,
                           std::span<const View> views, const Scheme& usual) {
   const LayerNames names(architecture, layers, views);

@@ -13,4 +13,7 @@ namespace quantd {
 Description DescriptionOf(const Architecture& architecture, std::span<const Layer> layers,
                           std::span<const View> views, const Scheme& usual);
 
+// Whether a model with an encoder and a decoder has a quantized layer in the first.
+bool QuantizesAnEncoder(const Model& model, std::span<const Layer> layers);
+
 }  // namespace quantd

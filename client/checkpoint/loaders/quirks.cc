@@ -1,19 +1,11 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "client/checkpoint/loaders/description.h"
 #include "client/checkpoint/loaders/rules.h"
 
 namespace quantd {
 namespace {
-
-std::vector<size_t> RaggedLayers(const Trial& trial) {
-  std::vector<size_t> ragged;
-  for (size_t i = 0; i < trial.layers.size(); ++i) {
-    const Layer& layer = trial.layers[i];
-    if (layer.scheme && !layer.SplitsIntoGroups(layer.scheme->format)) ragged.push_back(i);
-  }
-  return ragged;
-}
 
 // `index` is that of a quantized layer.
 void CheckInEngine(Trial& trial, size_t index, const Scheme& scheme) {
@@ -25,16 +17,14 @@ void CheckInEngine(Trial& trial, size_t index, const Scheme& scheme) {
               absl::StrCat("it raises, since ", layer.module,
                            " has weights by tensor and activations by token"));
   }
-  // get_moe_method, in both, has no scheme for them.
-  if (layer.routed && scheme.format.is<Fp8Block>() && scheme.inputs == Inputs::kWide) {
+  // Neither has a scheme for such experts, nor SGLang for such a layer. vLLM's
+  // CompressedTensorsW8A16Fp8 asserts as it prepares the weights.
+  if (scheme.format.is<Fp8Block>() && scheme.inputs == Inputs::kWide)
     trial.Add(Effect::kRaises, "wide inputs",
-              "it raises for FP8 experts with unquantized activations, which a layer that is no "
-              "whole number of blocks calls for",
-              RaggedLayers(trial));
-  }
-  // CompressedTensorsConfig._check_scheme_supported, in SGLang.
+              "it raises for fp8-block with unquantized activations");
+  // CompressedTensorsW8A8MXFp8, in SGLang.
   if (trial.Is(Loader::kSglang) && scheme.format.is<MxFp8>())
-    trial.Add(Effect::kRaises, "mxfp8", "it raises for mxfp8 on any GPU before Blackwell");
+    trial.Add(Effect::kRaises, "mxfp8", "it raises for mxfp8 on every NVIDIA GPU");
   // It gives them Mxfp4MoEMethod, which is gpt-oss's.
   if (trial.Is(Loader::kSglang) && trial.In(kCompressedTensors) && layer.routed &&
       scheme.format.is<MxFp4>()) {
@@ -111,6 +101,16 @@ void CheckInTransformers(Trial& trial, size_t index, const Scheme& scheme) {
   }
 }
 
+// compressed-tensors restores the weights as the whole model is first called, and generate() calls
+// the encoder before that.
+void CheckEncoderInTransformers(Trial& trial) {
+  if (!trial.In(kCompressedTensors) || !QuantizesAnEncoder(trial.model, trial.layers) ||
+      Member(trial.declared->quantization, "dequantize") == true)
+    return;
+  trial.Add(Effect::kRaises, "encoder",
+            "generate() raises, since the encoder's weights are not yet restored");
+}
+
 // Its converter for compressed-tensors looks for `weight_packed` in every layer's experts
 // (llm-compressor#3069).
 void CheckKeptExpertsInTransformers(Trial& trial) {
@@ -154,7 +154,7 @@ void CheckQuirks(Trial& trial) {
   // AUTO_QUANTIZER_MAPPING, in quantizers/auto.py.
   if (transformers && trial.In(kModelOpt))
     return trial.Add(Effect::kRaises, "dialect", "it does not read the modelopt dialect");
-  if (transformers) CheckKeptExpertsInTransformers(trial);
+  if (transformers) CheckKeptExpertsInTransformers(trial), CheckEncoderInTransformers(trial);
   if (trial.Is(Loader::kSglang)) CheckSharedExpertsInSglang(trial);
   for (size_t i = 0; i < trial.layers.size(); ++i) {
     const Layer& layer = trial.layers[i];

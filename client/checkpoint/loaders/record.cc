@@ -105,4 +105,10 @@ void CheckRecord(Trial& trial) {
   CheckCoverage(trial);
 }
 
+void CheckRecordOnGpu(Trial& trial) {
+  for (const Json& fault : *trial.view.kernel_faults) {
+    if (Lists(fault.at("on"), NameOf(trial.gpu.value()))) CheckFault(trial, fault);
+  }
+}
+
 }  // namespace quantd

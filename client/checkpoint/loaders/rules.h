@@ -3,9 +3,11 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "client/checkpoint/loaders/verdict.h"
@@ -27,10 +29,12 @@ class Trial : public Subject {
   std::vector<Fault> faults() && { return std::move(faults_); }
 
   const View& view;
+  // Set for the rules that hold on one generation.
+  std::optional<Generation> gpu;
 
  private:
   std::vector<Fault> faults_;
-  std::map<std::pair<std::string, bool>, size_t> places_;
+  std::map<std::tuple<std::string, bool, std::optional<Generation>>, size_t> places_;
 };
 
 // What a loader does with a kind of layer or format, in any architecture.
@@ -41,5 +45,10 @@ void CheckDeclarations(Trial& trial);
 void CheckShares(Trial& trial);
 // What the record has seen go wrong, and what it has not seen at all.
 void CheckRecord(Trial& trial);
+
+// These two are of an engine, on the trial's GPU: the limits of the kernels that it chooses there,
+// and what the record has seen of them.
+void CheckKernels(Trial& trial);
+void CheckRecordOnGpu(Trial& trial);
 
 }  // namespace quantd

@@ -103,10 +103,15 @@ void CheckRanks(Trial& trial) {
     trial.Add(Effect::kRaises, "ranks",
               absl::StrCat("it raises, since ", ranks, " ranks cannot share ", count, " ", what));
   };
+  int64_t experts = 0;
+  for (const char* key :
+       {"num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"})
+    experts = std::max(experts, Count(trial.model.Setting(key)));
   if (heads.queries > 0 && heads.queries % ranks != 0) refuse(heads.queries, "attention heads");
   for (const Built& built : trial.view.built) {
     if (built.members.empty() || built.split == Split::kNothing) continue;
     const Layer& layer = trial.layers[built.members[0]];
+    if (layer.routed && experts > 0 && ranks > experts) refuse(experts, "experts");
     const bool columns = built.split == Split::kColumns;
     const int64_t size = columns ? layer.columns : layer.rows;
     if (built.split != Split::kHeads && size % ranks != 0)

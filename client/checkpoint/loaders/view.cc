@@ -131,6 +131,7 @@ View::View(Loader loader, const Architecture& architecture, std::span<const Laye
   const Json& record = TableOf(loader)[architecture.table_types().front()];
   untested = WhyUntested(loader, record, architecture);
   faults = &Member(record, "faults");
+  kernel_faults = &Member(record, "kernel_faults");
   mixes = record.contains("mixes");
   recipes = record.contains("recipes");
   needs_names = record.contains("needs_names");

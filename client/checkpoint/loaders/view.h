@@ -54,6 +54,8 @@ struct View {
   std::vector<size_t> unseen;
   // The list of what was seen to go wrong with this architecture. It may be null.
   const Json* faults;
+  // The same, for what goes wrong after loading, on the generations that each names.
+  const Json* kernel_faults;
   // Whether it was seen to take layers of several formats in one checkpoint.
   bool mixes;
   // Whether W4A4, INT4, the recipes and KV scales were tried in it.

@@ -179,6 +179,20 @@ std::vector<std::string> Architecture::Heads() const {
   return heads;
 }
 
+std::vector<std::string> Architecture::TiedModules() const {
+  std::vector<std::string> keys = {"lm_head"}, modules;
+  for (const auto& [key, row] : rows_) {
+    const Json& kind = row->at("kind");
+    if (kind == "head" || kind == "tied" || kind == "embedding") keys.push_back(key);
+  }
+  for (const std::string& key : keys) {
+    if (key.find('#') != std::string::npos) continue;
+    modules.push_back(key);
+    for (const std::string& wrapper : wrappers_) modules.push_back(absl::StrCat(wrapper, ".", key));
+  }
+  return modules;
+}
+
 std::string Architecture::StackName(std::string_view experts, std::string_view holds) const {
   const std::string own = absl::StrCat(experts, ".", holds);
   const Json* stack = RowOf(own);

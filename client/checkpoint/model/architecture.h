@@ -83,6 +83,9 @@ class Architecture {
   std::vector<std::string> LoadedNames(std::string_view module) const;
   // The heads of the model's classes, whether or not a checkpoint stores them.
   std::vector<std::string> Heads() const;
+  // Modules that the model has though a checkpoint may not store them, since they can share
+  // another's weight. Each comes with and without the usual leading parts.
+  std::vector<std::string> TiedModules() const;
   // The name of the tower that holds it. Empty if there is none, or it has no name of its own.
   std::string_view TowerOf(std::string_view module) const;
 

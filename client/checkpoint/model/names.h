@@ -1,6 +1,7 @@
 // Modules' names, and the patterns by which the tables know them.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <string>
 #include <string_view>
@@ -10,6 +11,10 @@ namespace quantd {
 
 std::vector<std::string_view> PartsOf(std::string_view name);
 bool IsNumber(std::string_view part);
+
+inline bool IsAnyOf(std::string_view leaf, std::initializer_list<std::string_view> leaves) {
+  return std::ranges::count(leaves, leaf) > 0;
+}
 
 // All but the last part: a tensor's module, or a module's parent. A lone part is its own.
 inline std::string_view ModuleOf(std::string_view name) { return name.substr(0, name.rfind('.')); }

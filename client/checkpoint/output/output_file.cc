@@ -9,24 +9,19 @@ namespace quantd {
 namespace {
 
 template <class Bits>
-absl::StatusOr<bool> SaturateAs(const InFile& place, int64_t bytes, Bits infinity) {
+absl::StatusOr<bool> Holds(const InFile& place, int64_t bytes, Bits magnitude) {
   constexpr int64_t kPieceBytes = 1 << 20;
-  bool any = false;
   std::vector<Bits> values;
   for (int64_t done = 0; done < bytes; done += kPieceBytes) {
     const int64_t size = std::min(kPieceBytes, bytes - done);
     values.resize(size / sizeof(Bits));
     QD_RETURN_IF_ERROR(place.file->Read(place.offset + done, size, values.data()));
-    bool found = false;
-    for (Bits& bits : values) {
-      const bool infinite = static_cast<Bits>(bits << 1) == static_cast<Bits>(infinity << 1);
-      found |= infinite;
-      bits -= infinite ? 1 : 0;
-    }
-    if (found) QD_RETURN_IF_ERROR(place.file->Write(place.offset + done, size, values.data()));
-    any |= found;
+    if (std::ranges::any_of(values, [&](Bits bits) {
+          return static_cast<Bits>(bits << 1) == static_cast<Bits>(magnitude << 1);
+        }))
+      return true;
   }
-  return any;
+  return false;
 }
 
 }  // namespace
@@ -67,12 +62,11 @@ absl::Status OutputFile::WriteFloats(const TensorEntry& tensor,
   return place.file->Write(place.offset, tensor.bytes, bytes.data());
 }
 
-absl::StatusOr<bool> OutputFile::Saturate(const TensorEntry& tensor) const {
+absl::StatusOr<bool> OutputFile::HasInfinity(const TensorEntry& tensor) const {
   const DType dtype = WideType(tensor.dtype).value_or(DType::kF32);
   const uint32_t infinity = NarrowScalar(dtype, FloatFrom(kInfinityBits));
-  return dtype == DType::kF32
-             ? SaturateAs(Find(tensor), tensor.bytes, infinity)
-             : SaturateAs(Find(tensor), tensor.bytes, static_cast<uint16_t>(infinity));
+  return dtype == DType::kF32 ? Holds(Find(tensor), tensor.bytes, infinity)
+                              : Holds(Find(tensor), tensor.bytes, static_cast<uint16_t>(infinity));
 }
 
 }  // namespace quantd

@@ -22,8 +22,8 @@ class OutputFile {
 
   // Each value must be one that the tensor's type holds.
   absl::Status WriteFloats(const TensorEntry& tensor, std::span<const float> values) const;
-  // Gives each infinity in a wide tensor the largest finite value. Returns whether there was one.
-  absl::StatusOr<bool> Saturate(const TensorEntry& tensor) const;
+  // Of a wide tensor that has been written.
+  absl::StatusOr<bool> HasInfinity(const TensorEntry& tensor) const;
 
  private:
   const File* file_ = nullptr;

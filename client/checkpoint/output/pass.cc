@@ -11,8 +11,8 @@
 namespace quantd {
 namespace {
 
-// The powers of two that E4M3 holds.
-constexpr int kTopOctave = 8, kBottomOctave = -9;
+// The powers of two that E4M3 holds, less the subnormal ones, which Marlin takes for zero.
+constexpr int kTopOctave = 8, kBottomOctave = -6;
 // The E8M0 code under which a global scale would be too small to have a reciprocal.
 constexpr int kLeastTopCode = 32;
 constexpr int64_t kBlockBytes = 16, kPieceBlocks = 1 << 16;
@@ -60,7 +60,7 @@ void Shrink(std::span<uint8_t> block, int octaves, double scale, CastError& erro
 }
 
 // Both halves of an MX block get its scale, under a global one that is a power of two. That is
-// exact within 17 octaves of the set's largest scale.
+// exact within 14 octaves of the set's largest scale.
 absl::StatusOr<CastError> ToNvFp4(const Pass& pass, int top, const OutputFile& output,
                                   const Client::Progress& progress) {
   const SourceTensor &data = pass.from.data, &scale = pass.from.scale;

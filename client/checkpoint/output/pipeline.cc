@@ -242,7 +242,7 @@ absl::Status Pipeline::CastAll(std::span<const Step> steps, const Sink& sink,
 
 absl::Status Pipeline::WriteRound(std::span<const Step> steps, const Sink& sink,
                                   std::span<StepResult> results,
-                                  std::map<std::string_view, StepResult*>& suspects) const {
+                                  std::map<std::string_view, const TensorEntry*>& suspects) const {
   for (size_t i = 0; i < steps.size(); ++i) {
     if (const auto* copy = steps[i].As<Copy>()) {
       QD_RETURN_IF_ERROR(CopyTensor(*copy, *sink.output, plan_.weights, progress_));
@@ -250,7 +250,7 @@ absl::Status Pipeline::WriteRound(std::span<const Step> steps, const Sink& sink,
       QD_ASSIGN_OR_RETURN(results[i], PassTensor(*pass, *sink.output, progress_));
     } else if (const auto* dequantize = steps[i].As<Dequantize>()) {
       QD_ASSIGN_OR_RETURN(const bool suspect, MayOverflow(*dequantize));
-      if (suspect) suspects.emplace(dequantize->to.tensor.name, &results[i]);
+      if (suspect) suspects.emplace(dequantize->to.tensor.name, &dequantize->to.tensor);
     }
   }
   return CastAll(steps, sink, results);
@@ -259,17 +259,19 @@ absl::Status Pipeline::WriteRound(std::span<const Step> steps, const Sink& sink,
 absl::StatusOr<std::vector<StepResult>> Pipeline::Run(std::span<const Step> steps,
                                                       const Sink& sink) const {
   std::vector<StepResult> results(steps.size());
-  // The result of the first step that may put an infinity in each tensor.
-  std::map<std::string_view, StepResult*> suspects;
+  // The tensors in which a step may put an infinity.
+  std::map<std::string_view, const TensorEntry*> suspects;
   for (const std::span<const Step> round : CutRounds(steps)) {
     const std::span own = std::span(results).subspan(round.data() - steps.data());
     QD_ASSIGN_OR_RETURN(const auto held, HoldInputs(round, progress_));
     QD_RETURN_IF_ERROR(sink.output == nullptr ? CastAll(round, sink, own)
                                               : WriteRound(round, sink, own, suspects));
   }
-  for (const auto& [name, result] : suspects) {
-    QD_ASSIGN_OR_RETURN(result->overflows,
-                        sink.output->Saturate(steps[result - results.data()].wide_output().tensor));
+  for (const auto& [name, tensor] : suspects) {
+    QD_ASSIGN_OR_RETURN(const bool overflows, sink.output->HasInfinity(*tensor));
+    if (!overflows) continue;
+    return SourceFault("tensor ", name, " has values that overflow ", tensor->dtype,
+                       tensor->dtype == "F16" ? "; dequantize it with --dtype bf16" : "");
   }
   return results;
 }

@@ -39,7 +39,7 @@ class Pipeline {
   absl::StatusOr<std::vector<StepResult>> Run(std::span<const Step> steps, const Sink& sink) const;
   absl::Status WriteRound(std::span<const Step> steps, const Sink& sink,
                           std::span<StepResult> results,
-                          std::map<std::string_view, StepResult*>& suspects) const;
+                          std::map<std::string_view, const TensorEntry*>& suspects) const;
   absl::Status CastAll(std::span<const Step> steps, const Sink& sink,
                        std::span<StepResult> results) const;
   // Gives each of these steps that has a partner outside them the amax of its fused set.

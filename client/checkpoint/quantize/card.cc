@@ -1,81 +1,36 @@
 #include "client/checkpoint/quantize/card.h"
 
 #include <algorithm>
+#include <map>
 
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "base/printable.h"
 #include "base/status_macros.h"
 #include "base/version.h"
 #include "client/checkpoint/job/spec.h"
+#include "client/checkpoint/quantize/card_metadata.h"
 #include "re2/re2.h"
-#include "yaml-cpp/yaml.h"
 
 namespace quantd {
 namespace {
 
 constexpr int64_t kMaxCardBytes = 64 << 20;
-// With every alias written out. The longest lists of scores on the Hub have about a tenth of this.
-constexpr int64_t kMaxMetadataBytes = 4 << 20, kBytesOfANode = 8;
-constexpr int kMaxMetadataDepth = 64;
 
-// Takes the node's size from `room`. An alias may name a node that holds it, or double at each
-// level.
-bool Fits(const YAML::Node& node, int depth, int64_t& room) {
-  room -= kBytesOfANode + (node.IsScalar() ? std::ssize(node.Scalar()) : 0);
-  if (room < 0 || depth > kMaxMetadataDepth) return false;
-  return std::all_of(node.begin(), node.end(), [&](const auto& item) {
-    return node.IsMap() ? Fits(item.first, depth + 1, room) && Fits(item.second, depth + 1, room)
-                        : Fits(item, depth + 1, room);
-  });
+// Markdown shows both of these as the very text.
+std::string Code(std::string_view text) {
+  std::string fence = "`";
+  while (text.find(fence) != std::string_view::npos) fence += '`';
+  const char* space = fence.size() > 1 ? " " : "";
+  return absl::StrCat(fence, space, Printable(text), space, fence);
 }
 
-// Quotes each scalar that was quoted, since the language "no" is otherwise false.
-void Emit(const YAML::Node& node, YAML::Emitter& out) {
-  if (node.IsScalar() && node.Tag() == "!") {
-    out << YAML::DoubleQuoted << node.Scalar();
-  } else if (node.IsSequence()) {
-    out << YAML::BeginSeq;
-    for (const YAML::Node& item : node) Emit(item, out);
-    out << YAML::EndSeq;
-  } else if (node.IsMap()) {
-    out << YAML::BeginMap;
-    for (const auto& member : node) Emit(member.first, out), Emit(member.second, out);
-    out << YAML::EndMap;
-  } else {
-    out << node;
-  }
-}
-
-// Empty if the source's is not a map in YAML.
-absl::StatusOr<std::string> Metadata(const std::string& text, const Model& source,
-                                     const Target& target) try {
-  int64_t room = kMaxMetadataBytes;
-  const bool too_long = std::ssize(text) > room;
-  YAML::Node metadata = YAML::Load(too_long ? "" : text);
-  if (too_long || !Fits(metadata, 0, room)) {
-    return Invalid((source.path / kCardName).native(),
-                   ": with its aliases written out, its YAML metadata is over the limit of ",
-                   kMaxMetadataBytes >> 20, " MiB or of ", kMaxMetadataDepth, " levels");
-  }
-  if (!metadata.IsMap() && !metadata.IsNull()) return "";
-  if (source.hub) {
-    metadata["base_model"] = source.hub->id;
-    metadata["base_model_relation"] = "quantized";
-  }
-  const YAML::Node had = metadata["tags"];
-  YAML::Node tags(YAML::NodeType::Sequence);
-  if (had.IsScalar()) tags.push_back(YAML::Clone(had));
-  if (had.IsSequence()) tags = YAML::Clone(had);
-  for (const std::string_view tag :
-       {std::string_view("quantd"), target.dialect->name, target.Leading()->name}) {
-    if (std::none_of(tags.begin(), tags.end(),
-                     [&](const YAML::Node& one) { return one.Scalar() == tag; }))
-      tags.push_back(std::string(tag));
-  }
-  metadata["tags"] = tags;
-  YAML::Emitter out;
-  Emit(metadata, out);
-  return out.c_str();
-} catch (const YAML::Exception&) {
-  return "";
+std::string Escaped(std::string_view text) {
+  std::string escaped = Printable(text);
+  RE2::GlobalReplace(&escaped, "&", "&amp;");
+  RE2::GlobalReplace(&escaped, "<", "&lt;");
+  RE2::GlobalReplace(&escaped, R"([\\`*_\[\]~$])", R"(\\\0)");
+  return escaped;
 }
 
 // A card is published, so it has the flags that shape the weights, and no path.
@@ -90,38 +45,104 @@ std::string PublicFlags(const v1::QuantizeSpec& spec) {
   if (spec.has_min_sqnr()) shown.set_min_sqnr(spec.min_sqnr());
   *shown.mutable_loaders() = spec.loaders();
   if (spec.has_tp()) shown.set_tp(spec.tp());
+  *shown.mutable_gpus() = spec.gpus();
   return FlagsOf(shown);
 }
 
-std::string Paragraph(const Model& source, const Target& target, bool has_statistics) {
-  const std::string from =
-      source.hub ? absl::StrCat(" from [", source.hub->id, "](https://huggingface.co/",
-                                source.hub->id, ") at commit `", source.hub->commit, "`")
-                 : "";
-  return absl::StrCat("> Quantized", from, " by quantd ", kVersion, ", with `",
-                      PublicFlags(target.spec), "` and ",
-                      has_statistics ? "statistics of its inputs" : "no calibration",
-                      ". The source's licence applies, and any text below is its card.\n\n");
+// A verdict's `instead` has paths, and is left out.
+std::string WhereItLoads(const Plan& plan) {
+  std::string text = "> **Where it loads**\n>\n";
+  for (Verdict verdict : plan.verdicts) {
+    verdict.instead.clear();
+    absl::StrAppend(&text, "> - ", verdict.silent ? "**WRONG ANSWERS, with no error, in** " : "",
+                    Escaped(verdict.AsText()), ".\n");
+    for (const std::string& detail : verdict.Details())
+      absl::StrAppend(&text, ">     - ", Escaped(detail), ".\n");
+  }
+  return text;
 }
 
-}  // namespace
+std::string Origin(const Model& source) {
+  if (!source.hub) return "";
+  return absl::StrCat(" from [", Escaped(source.hub->id), "](https://huggingface.co/",
+                      source.hub->id, ") at commit ", Code(source.hub->commit));
+}
 
-absl::StatusOr<std::string> CardFor(const Model& source, const Target& target,
-                                    bool has_statistics) {
+std::string Calibration(const Draft& draft, const Statistics* statistics, const Plan& plan) {
+  const bool stores_ranges =
+      draft.target.kv_cache() || std::ranges::any_of(draft.layers, [](const Layer& layer) {
+        return layer.scheme && layer.scheme->inputs == Inputs::kStatic;
+      });
+  const bool shapes_weights = std::ranges::any_of(plan.steps, [](const Step& step) {
+    return step.Calibrated() && step.cast()->kernel.format->calibrates();
+  });
+  if (statistics == nullptr || (!stores_ranges && !shapes_weights)) {
+    return stores_ranges ? "no calibration: its scales of activations are the source's, or are "
+                           "estimated from the weights"
+                         : "no calibration";
+  }
+  return absl::StrCat("calibration on ", statistics->tokens(), " tokens of ",
+                      Code(statistics->text()));
+}
+
+// `made` is a sentence or two on how the output was made.
+absl::StatusOr<std::string> Card(const Model& source, const Plan& plan, std::string_view made,
+                                 std::vector<std::string> tags) {
   std::string card;
   if (source.side_files.contains(kCardName)) {
     QD_ASSIGN_OR_RETURN(const File file, source.directory->Open(kCardName));
     QD_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(file, kMaxCardBytes));
     card = DecodeText(bytes);
+  } else if (!source.hub && std::ranges::none_of(plan.verdicts, &Verdict::silent)) {
+    return "";
   }
   static const RE2 fenced(R"((?s)\s*---[ \t]*\r?\n(.*?\n)??---[ \t]*(?:\r?\n|$))", RE2::Latin1);
+  // That of any release, which spoke of the source.
+  static const RE2 earlier_note(
+      R"(\s*(?:> \*\*Where it loads\*\*\r?\n(?:>.*\n)*?)?> (?:Deq|Q)uantized.* by quantd .*(?:\n|$)\s*)",
+      RE2::Latin1);
   std::string_view body = card;
   std::string head;
-  if (!RE2::Consume(&body, fenced, &head) && !source.hub) return "";
-  QD_ASSIGN_OR_RETURN(std::string metadata, Metadata(head, source, target));
-  if (metadata.empty()) metadata = Metadata("", source, target).value(), body = card;
-  return absl::StrCat("---\n", metadata, "\n---\n\n", Paragraph(source, target, has_statistics),
+  RE2::Consume(&body, fenced, &head);
+  const CardFacts facts{std::move(tags), !plan.verdicts.back().fails()};
+  QD_ASSIGN_OR_RETURN(std::string metadata, CardMetadata(head, source, facts));
+  if (metadata.empty()) metadata = CardMetadata("", source, facts).value(), body = card;
+  RE2::Consume(&body, earlier_note);
+  return absl::StrCat("---\n", metadata, "\n---\n\n", WhereItLoads(plan), ">\n> ", made,
+                      " The source's licence applies. Any text below is the original's card: its "
+                      "scores and examples are not of this checkpoint.\n\n",
                       body);
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> QuantizedCard(const Model& source, const Draft& draft,
+                                          const Statistics* statistics, const Plan& plan) {
+  std::map<std::string, int64_t> bytes;
+  for (const auto& [key, share] : plan.roles) bytes[key.second] += share.output_bytes;
+  std::vector<std::string> tags = {std::string(draft.target.dialect->name)}, parts;
+  for (const auto& [scheme, size] : bytes) {
+    const bool kept = scheme == "keep";
+    if (!kept && scheme != tags[0]) tags.push_back(scheme);
+    parts.push_back(absl::StrCat(FormatBytes(static_cast<double>(size)),
+                                 kept ? " unquantized" : " in " + Code(scheme)));
+  }
+  const std::string made = absl::StrFormat(
+      "Quantized%s by quantd %s, with %s and %s.%s It holds %s%s.", Origin(source), kVersion,
+      Code(PublicFlags(draft.target.spec)), Calibration(draft, statistics, plan),
+      DeclaresQuantization(source) ? " Its source was quantized already, and that noise stays."
+                                   : "",
+      absl::StrJoin(parts, ", "),
+      draft.target.kv_cache() ? ", and scales for an FP8 KV cache" : "");
+  return Card(source, plan, made, std::move(tags));
+}
+
+absl::StatusOr<std::string> DequantizedCard(const Model& source, const Plan& plan) {
+  return Card(
+      source, plan,
+      absl::StrCat("Dequantized", Origin(source), " by quantd ", kVersion,
+                   ". Its weights have a wide type again, but keep the noise of the narrow one."),
+      {});
 }
 
 }  // namespace quantd

@@ -21,6 +21,9 @@ struct Evidence {
   bool headers_only = false;
 };
 
+// With what the target takes over from this source: its KV scales.
+absl::StatusOr<Target> TargetFor(const Model& model, const Target& target);
+
 // The model may be quantized itself.
 absl::StatusOr<Plan> PlanQuantize(const Model& model, const Target& target,
                                   const Evidence& evidence = {});

@@ -30,6 +30,14 @@ std::optional<float> StoredInputScale(ScaleSet set, const Storage& storage) {
              : 1 / *first->input_scale;
 }
 
+// vLLM recovers MLA's kv_b_proj by passing an identity through it. One is exact in FP8 and in NVFP4
+// where the range is 448 times a power of two.
+float RangeWithAnExactOne(float range) {
+  constexpr float kRoundingSlack = 0x1p-16F;
+  const float octaves = std::ceil(std::log2(range / E4M3::kLargest) - kRoundingSlack);
+  return E4M3::kLargest * std::exp2(std::max(octaves, -6.0F));
+}
+
 class StepMaker {
  public:
   StepMaker(const Model& model, const Architecture& architecture, const Draft& draft,
@@ -52,7 +60,7 @@ class StepMaker {
     if (const std::optional<Reason> reason = ReasonOf(choice.outcome)) step.reason = reason;
     // The first of an attention's weights brings its KV scales.
     const std::string parent(ModuleOf(ModuleOf(step.name)));
-    if (caching_.erase(parent) > 0) AddKvScales(parent, step);
+    if (caching_.erase(parent) > 0) QD_RETURN_IF_ERROR(AddKvScales(parent, step));
     return step;
   }
 
@@ -92,9 +100,15 @@ class StepMaker {
   absl::StatusOr<float> InputScale(const TensorChoice& choice, ScaleSet set,
                                    const Storage& storage) {
     if (headers_only_) return NAN;
+    const float top = storage.format.is<NvFp4>() ? kNvFp4Top : E4M3::kLargest;
+    const bool latent = LeafOf(choice.layer->module) == "kv_b_proj";
+    const auto scale_for = [&](float range) {
+      if (latent) range = RangeWithAnExactOne(range);
+      return storage.global_scale_divides ? top / range : range / top;
+    };
     if (const std::optional<float> own = StoredInputScale(set, storage);
         own && statistics_ == nullptr)
-      return *own;
+      return latent ? scale_for(storage.global_scale_divides ? top / *own : top * *own) : *own;
     float amax = 0;
     const TensorChoice* const alone = &choice;
     for (const TensorChoice* member : choice.layer->routed ? ScaleSet(&alone, 1) : set) {
@@ -102,20 +116,24 @@ class StepMaker {
                           ranges_.OfInput(*member->layer, ModuleOf(member->wide->name)));
       amax = std::max(amax, own);
     }
-    const float top = storage.format.is<NvFp4>() ? kNvFp4Top : E4M3::kLargest;
-    return storage.global_scale_divides ? top / amax : amax / top;
+    return scale_for(amax);
   }
 
-  void AddKvScales(const std::string& module, Step& step) const {
+  absl::Status AddKvScales(const std::string& module, Step& step) const {
     for (size_t side = 0; side < 2; ++side) {
       std::optional<float> scale = ranges_.KvScale(module, side);
       for (const Dialect* source : {&kCompressedTensors, &kModelOpt}) {
         if (!scale) scale = ReadScalar(model_, absl::StrCat(module, source->kv_scales[side]));
       }
+      if (!scale && !headers_only_) {
+        QD_ASSIGN_OR_RETURN(const float range, ranges_.estimates().OfCache(module, side));
+        scale = std::max(range / E4M3::kLargest, 1.0F);
+      }
       step.constants.push_back(FloatConstant(absl::StrCat(module, dialect_.kv_scales[side]),
                                              dialect_.store(FormatOf<NvFp4>())->scalar_shape,
                                              scale.value_or(1)));
     }
+    return absl::OkStatus();
   }
 
   const Model& model_;

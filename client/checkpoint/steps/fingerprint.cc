@@ -83,12 +83,12 @@ class Describer {
     const auto& [kernel, window, options] = cast;
     const auto& [op, format, dtype, orientation, traffic_variant, fused, calibrated] = kernel;
     const auto& [total_rows, total_columns, row, column, rows, columns] = window;
-    const auto& [layout, amax, global_scale, divides, amax_cap, rounding, seed, fused_options, wide,
-                 in_memory, experts] = options;
+    const auto& [layout, amax, global_scale, divides, amax_cap, rounding, normal, seed,
+                 fused_options, wide, in_memory, experts] = options;
     const auto& [limit, alpha, beta, epsilon, plus_one] = fused_options;
     All(fused, layout, limit, alpha, beta, epsilon, plus_one, wide, in_memory, experts, calibrated);
     All(op, format, dtype, orientation, traffic_variant, total_rows, total_columns, row, column,
-        rows, columns, amax, global_scale, divides, amax_cap, rounding, seed);
+        rows, columns, amax, global_scale, divides, amax_cap, rounding, normal, seed);
   }
   void Add(const Strides& strides) {
     const auto& [pitch, transposed_rows] = strides;

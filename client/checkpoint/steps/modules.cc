@@ -153,13 +153,21 @@ Step QuantizeStep(const Step& wide, const Storage& storage, std::string fused_se
   if (storage.stacks) return QuantizeStack(wide, storage);
   const TensorEntry& weight = wide.wide_output().tensor;
   const std::string module(ModuleOf(weight.name));
-  const std::string scale_type = storage.scale_type.empty() ? weight.dtype : storage.scale_type;
+  std::string scale_type = storage.scale_type.empty() ? weight.dtype : storage.scale_type;
   Quantize quantize =
       QuantizeInPlaceOf(wide, storage.format, Window::Whole(weight.shape[0], weight.shape[1]));
   Cast& cast = quantize.cast;
   // The elements are divided by the scale that the loader will see.
   if (scale_type == "BF16") cast.options.scale_rounding = ScaleRounding::kBf16;
   if (scale_type == "F16") cast.options.scale_rounding = ScaleRounding::kF16;
+  // DeepGEMM would cast the weights again under such scales, and so double their noise.
+  if (storage.format.is<Fp8Block>()) {
+    cast.options.scale_rounding = ScaleRounding::kPowerOfTwo;
+    // It lacks the smallest of them.
+    if (scale_type == "F16") scale_type = "F32";
+  }
+  cast.options.normal_scales =
+      storage.format.is<NvFp4>() && storage.format.rule != Rule::kSubnormal;
   quantize.to[kData] = DataEntry(module, cast, storage);
   quantize.to[kScale] = Entry(module + storage.scale, scale_type, StoredScaleShape(cast, storage));
   quantize.global_scale = GlobalScaleEntry(module, storage);

@@ -36,6 +36,8 @@ struct Plan {
   std::map<std::pair<Role, std::string>, Share> roles;
 
   std::vector<std::string> warnings;
+  // Empty unless little is quantized. It then says so, and gives a command that does more.
+  std::string shortfall;
   // What was changed so that a loader takes it.
   std::vector<std::string> adaptations;
   // Empty unless the output is a model.

@@ -13,7 +13,7 @@ std::vector<Verdict> JudgeWide(const Model& model, const Architecture& architect
                                std::span<const std::string> unstacked) {
   std::vector<Verdict> verdicts;
   for (const View& view : ViewsOf(architecture, {}))
-    verdicts.push_back(Verdict::Of(view.loader, Judge({model, architecture}, view)));
+    verdicts.push_back(Verdict::Of({model, architecture}, view));
   if (!unstacked.empty()) {
     verdicts.back() = {Loader::kTransformers, Effect::kWrongWeights,
                        unstacked[0] + " cannot be stacked again, so it will not load them"};

@@ -122,12 +122,12 @@ class Inspection {
       layer.odd_parts.clear();
     }
     const Chooser chooser(model_, architecture_, std::move(afresh), facts);
-    const Target target = TargetToMakeIt().For({.ranks = audience.ranks});
-    const Subject subject{model_,     architecture_,       layers_,
-                          &declared_, DefaultType(model_), audience.ranks};
+    const Target target = TargetToMakeIt().For(audience.With({}));
+    const Subject subject{model_,         architecture_, layers_, &declared_, DefaultType(model_),
+                          audience.ranks, audience.gpus};
     std::vector<Verdict> verdicts;
     for (const View& view : chooser.views()) {
-      Verdict& verdict = verdicts.emplace_back(Verdict::Of(view.loader, Judge(subject, view)));
+      Verdict& verdict = verdicts.emplace_back(Verdict::Of(subject, view));
       if (verdict.fails()) verdict.instead = Advisor(chooser, target).Instead({view.loader});
     }
     return verdicts;
@@ -170,6 +170,12 @@ absl::Status ScanAll(const std::vector<Step>& steps, const std::function<absl::S
 }
 
 }  // namespace
+
+absl::StatusOr<std::vector<Verdict>> VerdictsOf(const Model& model, const Audience& audience) {
+  QD_ASSIGN_OR_RETURN(const Declared declared, ReadDeclared(model));
+  QD_ASSIGN_OR_RETURN(const std::vector<Step> steps, RestoringSteps(model, declared, DType::kBf16));
+  return Inspection(model, declared, steps).Verdicts(audience);
+}
 
 absl::StatusOr<Findings> Verify(const Model& model, const Model* originals,
                                 const Audience& audience,

@@ -20,6 +20,9 @@ struct Findings {
   Plan weights;
 };
 
+// From the headers and the config alone, in the order of kLoaders.
+absl::StatusOr<std::vector<Verdict>> VerdictsOf(const Model& model, const Audience& audience);
+
 // Reads the headers, the config, every scale and FP8 code, and with `originals`, which may be null,
 // the unquantized tensors. It asks `go_on` before each tensor.
 absl::StatusOr<Findings> Verify(const Model& model, const Model* originals,

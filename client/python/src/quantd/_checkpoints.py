@@ -25,6 +25,7 @@ def quantize_checkpoint(
     dialect: str | None = None,
     kv_cache: str | None = None,
     loaders: Sequence[str] = (),
+    gpus: Sequence[str] = (),
     statistics: Location | None = None,
     calibrate: bool = False,
     revision: str | None = None,
@@ -33,10 +34,10 @@ def quantize_checkpoint(
     progress: Progress | None = None,
     **flags: Any,
 ) -> Report:
-    """`quantctl quantize`. `loaders` is its --for, and `settings` its --set."""
+    """`quantctl quantize`. `loaders` is its --for, `gpus` its --gpu, and `settings` its --set."""
     flags |= {"format": format, "recipe": recipe, "settings": settings, "skip": skip}
     flags |= {"dialect": dialect, "kv_cache": kv_cache, "loaders": loaders, "revision": revision}
-    flags |= {"statistics": statistics, "calibrate": calibrate}
+    flags |= {"statistics": statistics, "calibrate": calibrate, "gpus": gpus}
     flags |= {"overwrite": overwrite, "dry_run": dry_run}
     return run("quantize", flags | {"source": source, "destination": destination}, progress)
 
@@ -60,11 +61,12 @@ def verify_checkpoint(
     *,
     against: Location | None = None,
     loaders: Sequence[str] = (),
+    gpus: Sequence[str] = (),
     progress: Progress | None = None,
     **flags: Any,
 ) -> Report:
     """`quantctl verify`. A fault raises InvalidArgumentError, whose `report` has them all."""
-    flags |= {"checkpoint": checkpoint, "against": against, "loaders": loaders}
+    flags |= {"checkpoint": checkpoint, "against": against, "loaders": loaders, "gpus": gpus}
     return run("verify", flags, progress)
 
 
@@ -92,11 +94,12 @@ def evaluate(
     text: Location | None = None,
     tokens: int | None = None,
     max_kl: float | None = None,
+    gpus: Sequence[str] = (),
     trust_remote_code: bool = False,
     progress: Progress | None = None,
     **flags: Any,
 ) -> Report:
     """`quantctl evaluate`. Over `max_kl` it raises InvalidArgumentError, with its `report`."""
     flags |= {"text": text, "tokens": tokens, "trust_remote_code": trust_remote_code}
-    flags |= {"checkpoint": checkpoint, "against": against, "max_kl": max_kl}
+    flags |= {"checkpoint": checkpoint, "against": against, "max_kl": max_kl, "gpus": gpus}
     return run("evaluate", flags, progress)

@@ -11,7 +11,7 @@ from quantd._errors import InvalidArgumentError
 from quantd._wire import Message, pb
 
 # Flags whose fields have other names.
-_FIELDS = {"for": "loaders", "set": "settings"}
+_FIELDS = {"for": "loaders", "gpu": "gpus", "set": "settings"}
 
 
 def _refusal(name: str, value: object, needed: str) -> InvalidArgumentError:

@@ -52,7 +52,10 @@ def _values(piece: dict[str, Any], device: torch.device) -> torch.Tensor:
         scale = scale.view(_TYPES[piece["scale"]["dtype"]]).float()
     down = {"fp8-tensor": 1, "fp8-block": -(-rows // 128)}.get(piece["format"], rows)
     parts = data.view(rows, -1), scale.view(down, -1), piece.get("global_scale")
-    return ops.dequantize(Quantized(piece["format"], (rows, columns), *parts), torch.float32)
+    values = ops.dequantize(Quantized(piece["format"], (rows, columns), *parts), torch.float32)
+    if piece.get("cast_again"):
+        return ops.dequantize(ops.quantize(values, "fp8-block", scale_rounding="power_of_two"))
+    return values
 
 
 def read(tensor: dict[str, Any], device: torch.device, dtype: torch.dtype) -> torch.Tensor:

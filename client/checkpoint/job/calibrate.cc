@@ -1,0 +1,34 @@
+// calibrate.
+
+#include "absl/strings/str_format.h"
+#include "base/printable.h"
+#include "base/status_macros.h"
+#include "client/checkpoint/calibration/worker.h"
+#include "client/checkpoint/job/commands.h"
+#include "client/checkpoint/output/runner.h"
+
+namespace quantd {
+
+absl::StatusOr<Report> Run(const v1::CalibrateSpec& spec, JobContext& job) {
+  QD_RETURN_IF_ERROR(job.WillWrite({{"the output", spec.statistics()}}));
+  QD_RETURN_IF_ERROR(job.WillRead("--text", spec.text()));
+  QD_ASSIGN_OR_RETURN(const auto output,
+                      job.OpenOutput(spec.statistics(), /*is_folder=*/false, spec.overwrite()));
+  const auto check = [&] { return output->Check({}); };
+  QD_ASSIGN_OR_RETURN(const Model model,
+                      job.OpenModel({"the source", spec.source(), spec.revision(),
+                                     /*headers_only=*/false, check}));
+  BeginStage(job.observer, v1::JobStage::KIND_CHECK);
+  QD_RETURN_IF_ERROR(check());
+  QD_ASSIGN_OR_RETURN(Calibration calibration,
+                      Calibrate(ModelRun::Of(spec, job.resources.cpu_only), model, job.observer));
+  QD_RETURN_IF_ERROR(WriteCopy(calibration.statistics, *output, job.observer));
+  Json& about = calibration.about;
+  about.update({{"version", kReportVersion}, {"statistics", spec.statistics()}});
+  return Report{Dump(about), absl::StrFormat("Wrote %s: %d inputs, from %d tokens of %s, on %s\n",
+                                             Printable(spec.statistics()), Count(about["inputs"]),
+                                             Count(about["tokens"]), Printable(Text(about["text"])),
+                                             Text(about["device"]))};
+}
+
+}  // namespace quantd

@@ -1,0 +1,111 @@
+// evaluate.
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/str_format.h"
+#include "base/printable.h"
+#include "base/status_macros.h"
+#include "client/checkpoint/calibration/worker.h"
+#include "client/checkpoint/job/commands.h"
+#include "client/checkpoint/verify/verify.h"
+
+namespace quantd {
+namespace {
+
+// A NaN comes as null.
+double Number(const Json& json) { return json.is_number() ? json.get<double>() : NAN; }
+
+absl::StatusOr<Loader> EngineOf(const Audience& audience) {
+  if (audience.loaders.empty() && !audience.unguarded) return Loader::kVllm;
+  if (audience.loaders.size() != 1 || !audience.engines_only())
+    return Invalid("evaluate's --for takes one engine: vllm or sglang");
+  if (audience.gpus.empty()) return Invalid("evaluate's --for needs --gpu");
+  return audience.loaders[0];
+}
+
+// There are no figures to give for a GPU on which the engine would not serve the checkpoint.
+absl::Status CheckServed(const Verdict& verdict, Observer& observer) {
+  for (const Verdict::OnGpu& on : verdict.gpus) {
+    const std::string what =
+        absl::StrCat(NameOf(verdict.loader), " on ", NameOf(on.gpu), ": ", on.why);
+    if (on.effect > Effect::kUntested || on.gpu == Generation::kAmd) return Invalid(what);
+    if (on.effect == Effect::kUntested) observer.OnWarning(what);
+  }
+  return absl::OkStatus();
+}
+
+// Where the figures hold, when no GPU was named.
+std::string DescribeDeclared(const Verdict& verdict) {
+  std::vector<Generation> others;
+  for (const Verdict::OnGpu& on : verdict.gpus) {
+    if (on.effect == Effect::kLoads && on.activations != verdict.declared) others.push_back(on.gpu);
+  }
+  if (others.empty()) return "";
+  return absl::StrCat("With the config's activations. vllm gives others on ", NamesOf(others),
+                      "; --gpu has those\n");
+}
+
+std::string DescribeFigures(const Json& found) {
+  return absl::StrFormat(
+      "KL divergence:   %.4f\nTop-1 agreement: %.1f%%\n"
+      "Perplexity:      %.3f; the original's is %.3f\n",
+      Number(found["kl_divergence"]), 100 * Number(found["top1_agreement"]),
+      Number(found["perplexity"]), Number(found["original_perplexity"]));
+}
+
+absl::Status Judge(const v1::EvaluateSpec& spec, const Json& found) {
+  const double divergence = Number(found["kl_divergence"]);
+  if (std::isnan(divergence)) return Invalid(spec.checkpoint(), " or its original predicts NaN");
+  if (!spec.has_max_kl() || divergence <= spec.max_kl()) return absl::OkStatus();
+  return Invalid(spec.checkpoint(), ": its KL divergence, ", divergence, ", is over --max-kl ",
+                 spec.max_kl());
+}
+
+}  // namespace
+
+absl::StatusOr<Report> Run(const v1::EvaluateSpec& spec, JobContext& job) {
+  QD_ASSIGN_OR_RETURN(const Audience audience, Audience::Of(spec));
+  QD_ASSIGN_OR_RETURN(const Loader engine, EngineOf(audience));
+  QD_RETURN_IF_ERROR(job.WillRead("--text", spec.text()));
+  QD_ASSIGN_OR_RETURN(const Model model, job.OpenModel({"the checkpoint", spec.checkpoint()}));
+  Verdict verdict{engine};
+  if (DeclaresQuantization(model)) {
+    QD_ASSIGN_OR_RETURN(const std::vector<Verdict> verdicts, VerdictsOf(model, audience));
+    verdict = verdicts[static_cast<size_t>(engine)];
+  }
+  if (!audience.gpus.empty()) QD_RETURN_IF_ERROR(CheckServed(verdict, job.observer));
+  QD_ASSIGN_OR_RETURN(const Model original,
+                      job.OpenModel({"the original", spec.against(), spec.revision()}));
+
+  std::vector<std::optional<Server>> servers;
+  servers.reserve(audience.gpus.size());
+  for (const Generation gpu : audience.gpus) servers.emplace_back(Server{engine, gpu});
+  if (servers.empty()) servers.emplace_back();
+  Report report;
+  // The figures of the GPU that does worst, and those of each.
+  Json worst, each;
+  for (const std::optional<Server>& server : servers) {
+    QD_ASSIGN_OR_RETURN(const Json found, Evaluate(ModelRun::Of(spec, job.resources.cpu_only),
+                                                   model, original, server, job.observer));
+    if (worst.is_null() || Number(found["kl_divergence"]) > Number(worst["kl_divergence"]) ||
+        found["kl_divergence"].is_null())
+      worst = found;
+    if (server) {
+      each[NameOf(server->gpu)] = found;
+      absl::StrAppend(&report.text, "As ", NameOf(engine), " serves it on ", NameOf(server->gpu),
+                      ":\n");
+    }
+    report.text += DescribeFigures(found);
+  }
+  absl::StrAppendFormat(&report.text, "On %d tokens of %s, on %s\n%s", Count(worst["tokens"]),
+                        Printable(Text(worst["text"])), Text(worst["device"]),
+                        each.is_null() ? DescribeDeclared(verdict) : "");
+  report.status = Judge(spec, worst);
+  worst["version"] = kReportVersion;
+  if (!each.is_null()) worst.update({{"engine", NameOf(engine)}, {"gpus", each}});
+  report.json = Dump(worst);
+  return report;
+}
+
+}  // namespace quantd
