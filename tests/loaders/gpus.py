@@ -47,6 +47,7 @@ def pretend(generation):
     torch.cuda.current_device = torch.accelerator.current_device_index = lambda: 0
     torch.cuda.device = lambda *_: contextlib.nullcontext()
     torch.cuda.mem_get_info = lambda *_: (card.total_memory, card.total_memory)
+    torch.cuda.set_device = lambda _: None
     torch.cuda.is_current_stream_capturing = lambda: False
     for module in (torch.cuda, torch.accelerator):
         module.empty_cache = module.synchronize = lambda *_, **__: None

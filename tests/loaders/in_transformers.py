@@ -19,12 +19,22 @@ class Loader:
     def weights(self, folder):
         model, problems = self.load(folder)
         # The weights are decompressed on the first forward pass.
+        inputs = _inputs(model)
         with torch.no_grad():
-            outputs = model(**_inputs(model))
+            # generate() starts so, and the model itself is not called until later.
+            if model.config.is_encoder_decoder and "pixel_values" not in inputs:
+                _call_the_encoder(model, inputs["input_ids"])
+            outputs = model(**inputs)
         assert outputs[0].isfinite().all(), "its outputs are not finite"
         weights = _with_experts_stacked(model.state_dict())
         lost = problems["missing_keys"] & weights.keys()
         return weights | {name: torch.full(weights[name].shape, torch.nan) for name in lost}
+
+
+def _call_the_encoder(model, tokens):
+    encoder = model.get_encoder()
+    if "input_ids" in inspect.signature(encoder.forward).parameters and encoder is not model:
+        encoder(input_ids=tokens)
 
 
 def _inputs(model):

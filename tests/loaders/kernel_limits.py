@@ -1,6 +1,7 @@
 """Stand-ins for the kernels that prepare weights. They move no data, and have the real limits."""
 
 import importlib
+from unittest.mock import MagicMock
 
 import torch
 
@@ -71,6 +72,9 @@ def stand_in_for_libraries():
     ):
         vars(importlib.import_module(f"flashinfer{name}")).update(_FLASHINFER)
     importlib.import_module("cutlass.cute").ceil_div = lambda size, step: -(-size // step)
-    layout = importlib.import_module("triton_kernels.tensor_details").layout
+    tensors = importlib.import_module("triton_kernels.tensor")
+    tensors.wrap_torch_tensor = lambda data, **_: MagicMock(storage=MagicMock(data=data))
+    tensors.convert_layout = lambda wrapped, *_, **__: wrapped
+    layout = importlib.import_module("triton_kernels.tensor_details.layout")
     layout.make_default_matmul_mxfp4_w_layout = lambda *_, **__: (None, {})
     layout.make_default_matmul_mxfp4_w_scale_layout = lambda *_, **__: (None, {})

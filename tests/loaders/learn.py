@@ -60,7 +60,7 @@ class Learner:
         ):
             self._note(targets, outcome, **conditions)
 
-    def _settle(self, case, targets, **conditions):
+    def settle(self, case, targets, **conditions):
         """The case with what must be kept, and its report. None if it cannot be made to load."""
         outcome = self.trial.run(case)
         if outcome.effect == "declined":
@@ -85,11 +85,11 @@ class Learner:
 
     def _learn_ranks(self, case, targets):
         if self.trial.places(ranks=2):
-            self._settle(case.but(ranks=2), targets, with_ranks=True)
+            self.settle(case.but(ranks=2), targets, with_ranks=True)
 
     def learn(self):
         for target in self.trial.targets:
-            if sound := self._settle(Case(target), [target]):
+            if sound := self.settle(Case(target), [target]):
                 self._sound[target] = sound
                 self._learn_ranks(sound[0], [target])
         # Targets that name and store their tensors alike are tried by one of them.
@@ -101,7 +101,7 @@ class Learner:
 
     def learn_recipes(self):
         for family in (*([target] for target in W4A4), INT4):
-            if not (sound := self._settle(Case(family[0]), family)):
+            if not (sound := self.settle(Case(family[0]), family)):
                 continue
             self._learn_skips(*sound, family)
             self._learn_ranks(sound[0], family)
@@ -113,7 +113,7 @@ class Learner:
                 self._note(family, outcome, once_kept=others)
         for target in MIXED + KV_CACHE + BESIDE_W4A4:
             # quantctl does not know yet what its schemes need, so that is learned again here.
-            sound = self._settle(Case(target), [target])
+            sound = self.settle(Case(target), [target])
             if sound and target in MIXED:
                 self._learn_ranks(sound[0], [target])
 

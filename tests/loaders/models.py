@@ -11,7 +11,6 @@ from transformers.models.auto import modeling_auto as auto
 from tools.architectures.settings import OTHER_FORMS
 from tools.architectures.shrink import HIDDEN, tiny_configs
 
-MOST_PARAMETERS = 50_000_000
 # Besides those, the other kinds of model that transformers is known to have trouble with.
 OTHERS = {
     "dinov2": "Dinov2Model",
@@ -160,13 +159,13 @@ RELEASED_TENSORS = DRAFTS | {
 }
 
 
-def save(model_type, config, folder):
+def save(model_type, config, folder, most_parameters=50_000_000):
     """Matrices differ in size, so that one which is given its neighbour's scale is far off."""
     torch.manual_seed(zlib.crc32(model_type.encode()))
     model_class = getattr(transformers, CLASSES[model_type])
     with torch.device("meta"):
         size = sum(parameter.numel() for parameter in model_class(config).parameters())
-    if size > MOST_PARAMETERS:
+    if size > most_parameters:
         raise ValueError(f"it has {size} parameters at its smallest")
     model = model_class._from_config(config, dtype=torch.bfloat16)
     for parameter in model.parameters():

@@ -114,7 +114,12 @@ class Server:
 
     def start(self, folder, rank=0, ranks=1):
         """The activations that its quantized layers get. It raises if the engine would."""
-        arguments = ServerArgs(model_path=str(folder), tp_size=ranks, skip_tokenizer_init=True)
+        arguments = ServerArgs(
+            model_path=str(folder),
+            tp_size=ranks,
+            skip_tokenizer_init=True,
+            disable_radix_cache=True,
+        )
         arguments.resolve_once()
         runtime_context.get_context().set_server_args(arguments)
         sglang_stand_ins.take_place(rank, ranks)

@@ -43,11 +43,16 @@ def learn_faults(trials, record):
     return {key: value for key, value in record.items() if value}
 
 
+def _targets_of(trial):
+    return [*trial.targets, *RECIPES, "experts compressed-tensors", "experts modelopt"]
+
+
 def cases_of(trial):
     """Each case's kind, and the case."""
-    for target in [*trial.targets, *RECIPES, "experts compressed-tensors", "experts modelopt"]:
+    for target in _targets_of(trial):
         yield "promised", Case(target)
         yield "unasked", Case(target, promised=False)
+        yield "no flag", Case(target, promised=False, guarded=True)
         if trial.places(ranks=2):
             yield "two ranks", Case(target, ranks=2)
     for target in (EIGHT_BITS[0], FOUR_BITS[0], "fp8-block fp8", "nvfp4 modelopt"):
@@ -58,11 +63,11 @@ def cases_of(trial):
     yield "restored", Case(EIGHT_BITS[0], restored=True)
 
 
-def check_verdicts(trials, _):
+def _rows(trials, cases):
     """A row for each case: what quantctl said, and what the loader did."""
     rows = []
     for trial in trials:
-        for kind, case in cases_of(trial):
+        for kind, case in cases(trial):
             outcome = trial.run(case)
             row = {"model": trial.folder.name, "kind": kind, "target": case.target}
             row |= {"effect": outcome.effect, "evidence": outcome.evidence}
@@ -71,3 +76,17 @@ def check_verdicts(trials, _):
                 row["size"] = report["output_bytes"] / report["input_bytes"]
             rows.append(row)
     return rows
+
+
+def check_verdicts(trials, _):
+    return _rows(trials, cases_of)
+
+
+def check_defaults(trials, _):
+    """The part of `check_verdicts` in which quantctl gets no --for."""
+
+    def cases(trial):
+        for target in _targets_of(trial):
+            yield "no flag", Case(target, promised=False, guarded=True)
+
+    return _rows(trials, cases)

@@ -11,6 +11,7 @@ import json
 import logging
 import multiprocessing
 import os
+import re
 import shutil
 import sys
 import traceback
@@ -20,17 +21,22 @@ from pathlib import Path
 import torch
 import transformers
 
-from tests.loaders import models, sample, stages
+from tests.loaders import kernels, models, sample, stages
+from tests.loaders.gpus import GPUS
 from tests.loaders.trial import Trial
 from tests.support.programs import ROOT, Daemon
 from tools.architectures.table import read_table, write_table
 
 STAGES = {"trace": stages.trace_layers, "learn": stages.learn_faults}
-STAGES |= {"check": stages.check_verdicts, "sample": sample.run_sample}
+STAGES |= {"check": stages.check_verdicts, "defaults": stages.check_defaults}
+STAGES |= {"sample": sample.run_sample}
+# These need --gpu.
+STAGES |= {"kernels": kernels.learn_faults, "shapes": kernels.check_shapes}
 _loader = None
 
 
 def _save(work, model_type):
+    kernels.save_shapes(model_type, work / "shapes")
     if not (work / "models" / model_type).exists():
         try:
             models.save_forms(model_type, work / "models")
@@ -39,13 +45,21 @@ def _save(work, model_type):
             print(f"{model_type}: no tiny model: {error!r}"[:200], file=sys.stderr)
 
 
-def _run(stage, work, server, records, model_type):
+def _name_of(options):
+    return "-".join([options.loader, *(options.gpu or "").split()])
+
+
+def _run(options, server, records, model_type):
     """None if the loader does not take the model even unquantized."""
     gc.disable()
-    path = work / "loads" / _loader.name / f"{model_type}.json"
+    stage, work = options.stage, options.work
+    path = work / "loads" / _name_of(options) / f"{model_type}.json"
     memo = json.loads(path.read_text()) if path.exists() else {}
-    forms = [one for one in sorted(work.glob("models/*")) if models.type_of(one) == model_type]
-    trials = [Trial(_loader, folder, server, memo) for folder in forms]
+    folders = sorted(work.glob("shapes/*" if stage == "shapes" else "models/*"))
+    forms = [one for one in folders if models.type_of(one) == model_type]
+    forms = [one for one in forms if re.search(options.forms, one.name)]
+    kind = functools.partial(kernels.GpuTrial, options.gpu) if options.gpu else Trial
+    trials = [kind(_loader, folder, server, memo) for folder in forms]
     try:
         trials = [trial for trial in trials if trial.takes()]
         if trials and (stage != "learn" or model_type in records):
@@ -76,6 +90,8 @@ def main():
     parser.add_argument("work", type=Path)
     parser.add_argument("stage", choices=["models", *STAGES])
     parser.add_argument("--loader", choices=["vllm", "sglang", "transformers"])
+    parser.add_argument("--gpu", choices=GPUS, help="runs the engine's choice of kernels for it")
+    parser.add_argument("--forms", default="", help="an expression to find in the models' names")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--types", nargs="*", default=[], help="all, if none is given")
     options = parser.parse_args()
@@ -89,23 +105,34 @@ def main():
             pool.map(functools.partial(_save, work), {*types, "llama"}, chunksize=1)
         return
 
-    _loader = importlib.import_module(f"tests.loaders.in_{options.loader}").Loader()
-    logging.disable(logging.CRITICAL)
+    table = ROOT / f"client/checkpoint/loaders/{options.loader}.json"
     # What a first load imports is then imported once for all.
-    _loader.weights(work / "models/llama")
+    if options.gpu:
+        os.environ["GENERATION"] = options.gpu
+        _loader = importlib.import_module(f"tests.loaders.{options.loader}_on_gpu").Server()
+        _loader.start(work / "models/llama")
+        types = sorted(read_table(table).keys() & types)
+    else:
+        _loader = importlib.import_module(f"tests.loaders.in_{options.loader}").Loader()
+        logging.disable(logging.CRITICAL)
+        _loader.weights(work / "models/llama")
     gc.freeze()
     traced = work / f"{_loader.name}-trace.json"
     records = json.loads(traced.read_text()) if options.stage == "learn" else {}
     with Daemon("--devices", "cpu") as daemon:
-        run = functools.partial(_run, options.stage, work, daemon.unix, records)
+        run = functools.partial(_run, options, daemon.unix, records)
         results = _for_each(run, types, options.jobs)
-    path = work / f"{_loader.name}-{options.stage}.json"
+    path = work / f"{_name_of(options)}-{options.stage}.json"
     path.write_text(
         json.dumps(_over(json.loads(path.read_text()) if path.exists() else {}, results))
     )
     if options.stage in ("trace", "learn"):
-        table = ROOT / f"client/checkpoint/loaders/{_loader.name}.json"
         write_table(table, {"loader": _loader.version}, _over(read_table(table), results))
+    if options.stage == "kernels":
+        records = kernels.with_faults(read_table(table), results, options.gpu)
+        write_table(table, {"loader": json.loads(table.read_text())["loader"]}, records)
+        for model_type in sorted(one for one in results if results[one] is None):
+            print(f"{model_type}: cannot be started on {options.gpu}", file=sys.stderr)
 
 
 if __name__ == "__main__":

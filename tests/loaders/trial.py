@@ -52,8 +52,10 @@ class Case:
     target: str
     skip: tuple[str, ...] = ()
     ranks: int = 1
-    # Whether quantctl is given --for.
+    # Whether quantctl is given --for, with the loader's name.
     promised: bool = True
+    # If not, whether it is given no flag at all, or --for none.
+    guarded: bool = False
     # A case whose output this one takes for its source.
     after: "Case | None" = None
     # Whether the output is dequantized again before it is loaded.
@@ -75,7 +77,7 @@ class Outcome:
         return self.effect in ("raises", "wrong")
 
 
-def _where(error, package):
+def where(error, package):
     frames = traceback.extract_tb(error.__traceback__)
     frame = ([one for one in frames if f"/{package}/" in one.filename] or frames)[-1]
     return f"{type(error).__name__} in {frame.name} of {Path(frame.filename).name}"
@@ -103,6 +105,8 @@ def _first_difference(reference, held, least_db):
 class Trial:
     """`memo` holds outcomes by what was loaded, so that no checkpoint is loaded twice."""
 
+    more_flags = ()
+
     def __init__(self, loader, folder, server, memo):
         self.loader, self.folder, self.server, self.memo = loader, folder, server, memo
         self.model_type, self.wrappers = models.type_of(folder), wrappers_of(folder)
@@ -129,7 +133,7 @@ class Trial:
                 self.reference(**place)
                 self.memo[key] = ["loads", ""]
             except Exception as error:
-                self.memo[key] = ["raises", f"{_where(error, self.loader.name)}: {error}"[:200]]
+                self.memo[key] = ["raises", f"{where(error, self.loader.name)}: {error}"[:200]]
         return self.memo[key][0] == "loads"
 
     def places(self, ranks=1):
@@ -154,9 +158,10 @@ class Trial:
             source, folder = self.folder, Path(stack.enter_context(tempfile.TemporaryDirectory()))
             if case.after:
                 source, _ = stack.enter_context(self.written(case.after))
-            flags = [*_flags_of(case.target), "--tp", case.ranks]
+            flags = [*_flags_of(case.target), "--tp", case.ranks, *self.more_flags]
             flags += [f"--skip={module}" for module in case.skip]
-            flags += ["--for", self.loader.name] * case.promised
+            if case.promised or not case.guarded:
+                flags += ["--for", self.loader.name if case.promised else "none"]
             report = self._quantctl("quantize", source, folder / "out", *flags)
             if case.restored and isinstance(report, dict):
                 yield folder / "wide", self._quantctl("dequantize", folder / "out", folder / "wide")
@@ -168,7 +173,7 @@ class Trial:
             try:
                 held = self.loader.weights(folder, **place)
             except Exception as error:
-                return "raises", _where(error, self.loader.name)
+                return "raises", where(error, self.loader.name)
             unfilled = next((name for name in held if name.endswith(UNFILLED)), None)
             if name := unfilled or _first_difference(self.reference(**place), held, least_db):
                 return "wrong", f"seen in {pattern_of(name)}"

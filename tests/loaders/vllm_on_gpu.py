@@ -18,7 +18,7 @@ os.environ["VLLM_NO_USAGE_STATS"] = "1"
 logging.disable(logging.CRITICAL)
 mock_packages("cpuinfo cuda deep_gemm flashinfer flashinfer_cubin triton_kernels")
 kernel_limits.stand_in_for_libraries()
-for name in ("_C_stable_libtorch", "_moe_C_stable_libtorch", "vllm_flash_attn"):
+for name in ("_C_stable_libtorch", "_flashkda_C", "_moe_C_stable_libtorch", "vllm_flash_attn"):
     sys.modules[f"vllm.{name}"] = MagicMock()
 sys.modules["humming.ops"] = types.ModuleType("humming.ops")
 
@@ -56,6 +56,8 @@ torch.ops._C = torch.ops._moe_C = _Operators(
     gptq_marlin_repack=lambda _, *sizes: kernel_limits.marlin_repack(*sizes[:3]),
 )
 
+torch.ops._flashkda_C = _Operators(get_workspace_size=lambda *_: 0)
+
 import humming.device
 import humming.ops
 import humming.transform
@@ -68,9 +70,11 @@ from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.model_executor.model_loader import utils as loading
 from vllm.model_executor.models import registry
 from vllm.model_executor.models.transformers import multimodal
+from vllm.triton_utils import triton
 from vllm.utils import deep_gemm
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
+from vllm.v1.attention.ops import cp_common
 
 
 class Attention(TritonAttentionBackend):
@@ -122,7 +126,10 @@ def _run_linear(layer):
             asked = None
     activations = _ACTIVATIONS[asked and kernel.executed_activation_key(asked)]
     if activations == "fp8-group":
-        require(layer.input_size_per_partition % 128 == 0, "per_token_group_quant_fp8")
+        require(
+            getattr(layer, "input_size_per_partition", layer.input_size) % 128 == 0,
+            "per_token_group_quant_fp8",
+        )
     return activations
 
 
@@ -132,7 +139,10 @@ def _run_experts(layer):
         return None
     name, config = type(method.moe_kernel.fused_experts).__name__, method.moe_quant_config
     if name.startswith("Humming"):
-        require(not layer.apply_router_weight_on_input, "Humming weights no expert's input")
+        require(
+            not layer.apply_router_weight_on_input,
+            "Humming weights no expert's input, and --moe-backend marlin avoids it",
+        )
     if name == "TrtLlmFp8ExpertsMonolithic" and config.block_shape:
         require(not layer.apply_router_weight_on_input, "TensorRT-LLM weights no expert's input")
     if config.quant_dtype is None or name.startswith("Marlin"):
@@ -150,6 +160,8 @@ class Server:
     def __init__(self):
         _stand_in_for_humming()
         deep_gemm._deep_gemm_nvcc_path, deep_gemm._nvcc_version = lambda: "nvcc", lambda _: (13, 0)
+        triton.Config = lambda kwargs, **more: MagicMock(kwargs=kwargs, **more)
+        cp_common.get_symmetric_memory_topology = MagicMock()
         registry._run_in_subprocess = lambda function: function()
         loading.finalize_model_weights = lambda *_: None
         vllm.config.model.processor_has_attr = lambda *_, **__: False

@@ -1,5 +1,6 @@
 """The layout of the generated tables: JSON that gives each row a line, so that diffs are short."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -27,4 +28,6 @@ def write_table(path: Path, versions: dict[str, str], by_type: dict[str, Any]) -
 def read_table(path: Path) -> dict[str, Any]:
     """Each model type's entry."""
     entries = json.loads(path.read_text())["model_types"]
-    return {name: entry for names, entry in entries.items() for name in names.split()}
+    return {
+        name: copy.deepcopy(entry) for names, entry in entries.items() for name in names.split()
+    }
