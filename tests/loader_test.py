@@ -55,7 +55,14 @@ def test_the_loader_holds_our_weights_in_deepseeks_dialect(tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 384, "vocab_size": 320}
     config = LlamaConfig(num_hidden_layers=1, num_attention_heads=4, **sizes)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path / "in")
-    quantctl("quantize", tmp_path / "in", tmp_path / "out", "--format=fp8-block", "--dialect=fp8")
+    quantctl(
+        "quantize",
+        tmp_path / "in",
+        tmp_path / "out",
+        "--format=fp8-block",
+        "--dialect=fp8",
+        "--for=transformers",
+    )
     quantctl("dequantize", tmp_path / "out", tmp_path / "back", "--dtype", "f32")
     assert worst_difference(load_quantized(tmp_path / "out"), tmp_path / "back") <= 2**-8
 
@@ -123,7 +130,9 @@ def test_other_architectures_hold_our_weights(tmp_path, kind, flags):
     torch.manual_seed(0)
     original = AutoModelForCausalLM.from_config(architectures()[kind], dtype=torch.bfloat16)
     original.save_pretrained(tmp_path / "in")
-    quantctl("quantize", tmp_path / "in", tmp_path / "out", "--format", *flags.split())
+    quantctl(
+        "quantize", tmp_path / "in", tmp_path / "out", "--for=none", "--format", *flags.split()
+    )
     quantctl("verify", tmp_path / "out", "--against", tmp_path / "in")
     quantctl("dequantize", tmp_path / "out", tmp_path / "back")
     held = load_quantized(tmp_path / "out").state_dict()
@@ -175,3 +184,15 @@ def test_an_old_loader_takes_the_fp8_and_nvfp4_configs(source, tmp_path):
     ]
     old = os.environ | {"PYTHONPATH": f"{sys.prefix}/oldest"}
     assert subprocess.check_output(command, env=old, text=True) == "0.12.2\n"
+
+
+def test_a_mix_loads_with_no_warning(tmp_path, caplog):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 320}
+    config = LlamaConfig(num_hidden_layers=2, num_attention_heads=4, **sizes)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path / "in")
+    flags = "--recipe=nvfp4-mixed", "--set=model.layers.1.self_attn=int4-32"
+    quantctl("quantize", tmp_path / "in", tmp_path / "out", *flags)
+    layers = load_quantized(tmp_path / "out").model.layers
+    assert "Could not match" not in caplog.text
+    modules = layers[0].self_attn.q_proj, layers[1].self_attn.q_proj, layers[1].mlp.up_proj
+    assert [one.quantization_scheme.weights.group_size for one in modules] == [None, 32, 16]

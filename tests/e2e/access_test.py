@@ -10,7 +10,7 @@ import pytest
 import quantd
 from tests.support.certificates import certify
 from tests.support.models import weight, write_model
-from tests.support.programs import QUANTD, Daemon, quantctl, refusal, wait_for
+from tests.support.programs import QUANTD, Daemon, quantctl, quantctl_json, refusal, wait_for
 
 TOKEN = "first-4b1d9c"
 
@@ -138,3 +138,16 @@ def test_a_guard_that_cannot_work_stops_the_start(files, flags, cause):
     command = [QUANTD, "--listen=127.0.0.1:0", "--metrics-listen=off", "--devices=cpu", *flags]
     result = subprocess.run(command, capture_output=True, text=True, timeout=20)
     assert result.returncode == 2 and cause in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "over_tcp"), [([], False), (["--insecure"], True), (["--token-file=token"], True)]
+)
+def test_files_need_a_socket_or_a_caller_who_is_known(files, flags, over_tcp):
+    source = write_model(files / "in", {"a.weight": weight(64, 64)})
+    with Daemon("--data-root", files, *flags) as daemon:
+        for name, address, shared in (("tcp", daemon.tcp, over_tcp), ("unix", daemon.unix, True)):
+            token = [flag for flag in flags if "token" in flag and name == "tcp"]
+            job = "quantize", source, name, "--format=mxfp8", "--server", address, *token
+            report = quantctl_json(*job)
+            assert report["shared_input"] == report["shared_output"] == shared

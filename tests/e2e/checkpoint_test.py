@@ -109,15 +109,19 @@ def test_dequantize_restores_a_plain_model_with_the_reported_error(model, tmp_pa
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_ragged_fp8_blocks_have_scales_of_the_weights_type(tmp_path, dtype):
-    original = weight(576, 200, amax=0.01, dtype=dtype)
+def test_fp8_blocks_have_scales_that_are_powers_of_two(tmp_path, dtype):
+    original = weight(576, 256, amax=0.01, dtype=dtype)
+    # Its scale is smaller than any F16.
+    original[:128, :128] /= 4096
     source = write_model(tmp_path / "in", {"a.weight": original})
     quantctl("quantize", source, tmp_path / "out", "--format", "fp8-block")
     quantctl("dequantize", tmp_path / "out", tmp_path / "back", "--dtype", "f32")
     tensors = read_model(tmp_path / "out")
     scale = tensors["a.weight_scale"]
-    assert (scale.shape, scale.dtype) == ((5, 2), dtype)
-    spread = scale.float().repeat_interleave(128, 0).repeat_interleave(128, 1)[:576, :200]
+    assert scale.dtype == (torch.float32 if dtype == torch.float16 else dtype)
+    blocks = torch.nn.functional.pad(original.float(), (0, 0, 0, 64)).view(5, 128, 2, 128)
+    assert torch.equal(scale.float(), (blocks.abs().amax((1, 3)) / 448).log2().ceil().exp2())
+    spread = scale.float().repeat_interleave(128, 0).repeat_interleave(128, 1)[:576]
     codes = (original.float() / spread).to(torch.float8_e4m3fn)
     assert torch.equal(tensors["a.weight"].view(torch.uint8), codes.view(torch.uint8))
     assert torch.equal(read_model(tmp_path / "back")["a.weight"], codes.float() * spread)
@@ -136,7 +140,7 @@ def test_dry_run_shows_skips_and_their_fused_partners(tmp_path):
     shapes = {"a.to_q": (64, 40), "a.to_k": (64, 64), "b.1.fc": (8, 32), "b.10.fc": (8, 32)}
     tensors = {f"{name}.weight": weight(*shape) for name, shape in shapes.items()}
     source = write_model(tmp_path / "in", tensors, config={"model_type": "novel"})
-    flags = ["--format", "nvfp4", "--dry-run", "--skip", "b.1", "--skip", "re:fc"]
+    flags = ["--format", "nvfp4", "--dry-run", "--skip", "b.1"]
     report = quantctl_json("quantize", source, tmp_path / "out", *flags)
     assert {row["name"]: row.get("reason") for row in report["tensors"]} == {
         "a.to_q.weight": "columns are not a multiple of 16",
@@ -144,8 +148,7 @@ def test_dry_run_shows_skips_and_their_fused_partners(tmp_path):
         "b.1.fc.weight": "named by --skip",
         "b.10.fc.weight": None,
     }
-    assert "re:fc matches no module" in report["warnings"][0]
-    assert "novel" in report["warnings"][1]
+    assert "novel" in report["warnings"][0]
     assert not (tmp_path / "out").exists()
 
 

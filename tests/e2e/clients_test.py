@@ -130,7 +130,7 @@ def test_a_row_that_no_message_can_hold_is_refused_before_any_call(tmp_path):
         assert daemon.metric("quantd_requests_total", rpc="Quantize") == 0
         assert daemon.metric("quantd_requests_total", rpc="GetInfo") > 0
     with Daemon("--devices=cpu", "--max-message-bytes=1MiB", "--data-root", tmp_path) as daemon:
-        quantctl(*job, "--server", daemon.tcp)
+        quantctl(*job, "--server", daemon.unix)
 
 
 @pytest.mark.parametrize("private", [True, False])

@@ -22,7 +22,7 @@ def quantize(tmp_path):
     source = write_model(tmp_path / "in", WEIGHTS)
 
     def run(name, *flags):
-        quantctl("quantize", source, tmp_path / name, *flags)
+        quantctl("quantize", source, tmp_path / name, "--for=none", *flags)
         return tmp_path / name
 
     return run
@@ -89,11 +89,11 @@ def test_a_quantized_source_gives_the_bytes_of_two_jobs(quantize, tmp_path, daem
     quantctl("quantize", tmp_path / "wide", tmp_path / "two", *flags)
     quantctl("quantize", source, tmp_path / "one", *flags)
     quantctl("quantize", source, tmp_path / "sent", *flags, "--server", daemon.tcp)
-    assert (
-        read_files(tmp_path / "one")
-        == read_files(tmp_path / "two")
-        == read_files(tmp_path / "sent")
+    # A card says whether its source was quantized.
+    one, two, sent = (
+        read_files(tmp_path / name) | {"README.md": ""} for name in ("one", "two", "sent")
     )
+    assert one == two == sent
 
 
 def test_a_dialect_refuses_a_format_that_it_cannot_hold(tmp_path):
@@ -176,12 +176,15 @@ def test_a_kept_tensor_of_another_type_is_compared_by_value(quantize, tmp_path, 
     assert ("lm_head.weight is not quantized, and differs" in output) == (change != 0)
 
 
+PAST_F16 = [(65504, "fp8-row"), (65504, "mxfp8"), (65504, "mxfp4"), (60000, "mxfp4")]
+
+
 @pytest.mark.parametrize("name", ["fp8-row", "mxfp8", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize(
     ("dtype", "value"),
     [(torch.float16, 65504), (torch.float16, 60000), (torch.bfloat16, 3.3895313892515355e38)],
 )
-def test_a_finite_weight_comes_back_finite(tmp_path, name, dtype, value):
+def test_a_weight_that_overflows_its_type_is_restored_only_to_a_wider(tmp_path, name, dtype, value):
     large = torch.full((128, 128), value, dtype=dtype)
     config = {"model_type": "llama", "dtype": str(dtype).removeprefix("torch.")}
     source = write_model(tmp_path / "in", {"a.weight": large}, config=config)
@@ -190,6 +193,15 @@ def test_a_finite_weight_comes_back_finite(tmp_path, name, dtype, value):
     lossless, overflows = name == "nvfp4", name.startswith("mx") and dtype == torch.bfloat16
     assert (row.get("lossless", False), row.get("overflows", False)) == (lossless, overflows)
     assert row["sqnr_db"] is None if lossless or overflows else row["sqnr_db"] > 20
-    quantctl("dequantize", tmp_path / "out", tmp_path / "back")
+    back = "dequantize", tmp_path / "out", tmp_path / "back"
+    if overflows:
+        assert "a.weight has values that overflow BF16" in refusal(*back)
+        assert not (tmp_path / "back").exists()
+        return
+    if dtype == torch.float16 and (value, name) in PAST_F16:
+        assert "a.weight has values that overflow F16" in refusal(*back)
+        assert "--dtype bf16" in refusal(*back) and not (tmp_path / "back").exists()
+        back, dtype = (*back, "--dtype=bf16"), torch.bfloat16
+    quantctl(*back)
     restored = read_model(tmp_path / "back")["a.weight"]
     assert restored.dtype == dtype and sqnr(large, restored) > 20

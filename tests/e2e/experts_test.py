@@ -45,7 +45,7 @@ def test_stacks_give_the_bytes_of_separate_experts(tmp_path, name, model_type, i
     }
     for label, tensors in (("stacked", stacks(*matrices, inputs_first)), ("separate", separate)):
         source = write_model(tmp_path / label, tensors, config={"model_type": model_type})
-        quantctl("quantize", source, tmp_path / f"{label}-out", "--format", name)
+        quantctl("quantize", source, tmp_path / f"{label}-out", "--format", name, "--for=none")
     assert read_files(tmp_path / "stacked-out") == read_files(tmp_path / "separate-out")
     verdict = quantctl_json("verify", tmp_path / "stacked-out", "--against", tmp_path / "stacked")
     assert len(verdict["tensors"]) == 6 and min(row["sqnr_db"] for row in verdict["tensors"]) > 19
@@ -69,7 +69,7 @@ def test_the_range_of_the_experts_inner_values_follows_their_gain(
         tensors[f"model.layers.0.{name}_layernorm.weight"] = torch.full([256], value).bfloat16()
     config = {"model_type": "qwen3_vl_moe"}
     source = write_model(tmp_path / "in", tensors, config=config)
-    quantctl("quantize", source, tmp_path / "out", "--format=nvfp4-w4a4")
+    quantctl("quantize", source, tmp_path / "out", "--format=nvfp4-w4a4", "--for=none")
     written = read_model(tmp_path / "out")
     for expert in range(2):
         scale = written[f"{EXPERTS}.{expert}.down_proj.input_global_scale"].item()
@@ -82,7 +82,7 @@ def test_stacks_in_shared_files_do_not_travel(tmp_path):
     size, sent = sum(tensor.nbytes for tensor in tensors.values()), []
     for name, flags in {"shared": ["--data-root", tmp_path], "sent": []}.items():
         with Daemon(*flags) as daemon:
-            quantctl("quantize", source, tmp_path / name, "--format=nvfp4", "--server", daemon.tcp)
+            quantctl("quantize", source, tmp_path / name, "--format=nvfp4", "--server", daemon.unix)
             labels = {"transport": "message", "direction": "in"}
             sent.append(daemon.metric("quantd_transfer_bytes_total", **labels))
     assert sent[0] < size / 100 and sent[1] >= size
@@ -103,7 +103,7 @@ def test_the_gate_is_the_first_half(tmp_path, model_type, axis):
     tensors = {f"{EXPERTS}.gate_up_proj": torch.cat([ones, -2 * ones], dim=axis)}
     config = {"model_type": model_type, "text_config": {"hidden_size": 128}}
     source = write_model(tmp_path / "in", tensors, config=config)
-    quantctl("quantize", source, tmp_path / "out", "--format=nvfp4")
+    quantctl("quantize", source, tmp_path / "out", "--format=nvfp4", "--for=none")
     stored = read_model(tmp_path / "out")
     for name, value in (("gate", 1.0), ("up", -2.0)):
         restored = decode_nvfp4(stored, f"{EXPERTS}.1.{name}_proj")
@@ -122,6 +122,7 @@ def test_a_layout_that_is_not_certain_is_refused(tmp_path, config, drop, cause):
     tensors = stacks(*projections(64, 128)) | {"model.layers.0.o_proj.weight": weight(32, 32)}
     tensors.pop(f"{EXPERTS}.{drop}", None)
     job = ["quantize", write_model(tmp_path / "in", tensors, config=config), tmp_path / "out"]
+    job.append("--for=none")
     assert cause in quantctl(*job, "--format=mxfp4", code=2).stderr
     assert "named by --skip" in quantctl(*job, "--format=mxfp4", "--skip=re:.*experts").stdout
 
@@ -171,7 +172,7 @@ def test_gpt_oss_goes_round(gpt_oss, tmp_path):
     verdict = quantctl_json("verify", source, "--against", tmp_path / "wide")
     assert [row["worst_error"] for row in verdict["tensors"]] == [0, 0]
 
-    other = quantctl("quantize", source, tmp_path / "other", "--format=fp8-row")
+    other = quantctl("quantize", source, tmp_path / "other", "--format=fp8-row", "--for=none")
     assert "--dialect mxfp4" in other.stderr
     name = f"{EXPERTS}.down_proj"
     assert torch.equal(read_model(tmp_path / "other")[name], values[name])
@@ -193,7 +194,7 @@ def test_dequantize_stacks_experts_again_for_loaders_that_need_it(
     ]
     tensors = stacks(*exact, inputs_first) | {"norm.weight": torch.ones(64)}
     source = write_model(tmp_path / "in", tensors, config={"model_type": model_type})
-    errors = quantctl("quantize", source, tmp_path / "out", "--format=mxfp8").stderr
+    errors = quantctl("quantize", source, tmp_path / "out", "--format=mxfp8", "--for=none").stderr
     assert ("RANDOM" in errors) == (model_type == "gemma4")
     quantctl("dequantize", tmp_path / "out", tmp_path / "back", "--max-file-bytes=1000")
     torch.testing.assert_close(read_model(tmp_path / "back"), tensors, rtol=0, atol=0)

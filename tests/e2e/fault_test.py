@@ -181,7 +181,7 @@ def test_a_daemon_that_lacks_something_is_called_old(job, daemon):
 def test_asking_what_a_daemon_can_see_is_no_failure_and_no_cast(job, tmp_path, shared):
     (tmp_path / "elsewhere").mkdir()
     root = tmp_path if shared else tmp_path / "elsewhere"
-    with Daemon("--data-root", root, log=tmp_path / "log") as daemon:
+    with Daemon("--data-root", root, "--insecure", log=tmp_path / "log") as daemon:
         report = quantctl_json(*job, "--server", daemon.tcp)
         assert report["shared_input"] == report["shared_output"] == shared
         assert daemon.metric("quantd_requests_total", rpc="Probe", code="OK") == 2

@@ -42,8 +42,8 @@ def test_the_functions_do_what_the_commands_do(source, tmp_path):
 def test_refusals_are_raised_and_warnings_are_warned(source, tmp_path):
     with pytest.raises(quantd.InvalidArgumentError, match="nvfp5"):
         quantd.quantize_checkpoint(source, tmp_path / "out", format="nvfp5")
-    with pytest.warns(UserWarning, match="absent"):
-        quantd.quantize_checkpoint(source, tmp_path / "out", format="mxfp8", skip=["absent"])
+    with pytest.warns(UserWarning, match="sglang"):
+        quantd.quantize_checkpoint(source, tmp_path / "out", format="mxfp8", gpus=["H100"])
     other = write_model(tmp_path / "other", {f"{n}.weight": -weight(64, 128) for n in "abc"})
     with pytest.raises(quantd.InvalidArgumentError, match=r"a\.weight") as caught:
         quantd.verify_checkpoint(tmp_path / "out", against=other)

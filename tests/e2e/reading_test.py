@@ -36,7 +36,7 @@ def test_a_fused_set_is_read_once_where_the_daemon_has_room(tmp_path, stored, ta
     }
     for name, (times, flags) in ways.items():
         with Daemon(*flags) as daemon:
-            options = ["--format", target, "--server", daemon.tcp]
+            options = ["--format", target, "--server", daemon.unix]
             quantctl("quantize", tmp_path / stored, tmp_path / name, *options)
             read = daemon.metric("quantd_transfer_bytes_total", transport="file", direction="in")
         # The client checks a sample to learn whether the daemon sees the same file.

@@ -54,7 +54,7 @@ def rewrite(folder, change):
     ],
 )
 def test_each_role_gets_its_scheme(moe, tmp_path, flags, attention):
-    job = ["quantize", moe, tmp_path / "out", *flags.split()]
+    job = ["quantize", moe, tmp_path / "out", *flags.split(), "--for=none"]
     assert schemes(quantctl_json(*job, "--dry-run")) == {
         ("attention", attention),
         ("experts", "nvfp4-w4a4"),
@@ -111,7 +111,7 @@ def test_a_quantized_source_gets_the_input_scales_of_its_values(dense, tmp_path,
         rows, columns = (torch.linspace(4, 16, size) for size in tensors[name].shape)
         tensors[name] = (tensors[name] * rows[:, None] * columns).bfloat16()
     save_file(tensors, source / "model.safetensors")
-    quantctl("quantize", source, small, *first.split())
+    quantctl("quantize", source, small, *first.split(), "--for=none")
     quantctl("dequantize", small, tmp_path / "wide", "--dtype=f32")
     ranges = []
     for folder in (small, tmp_path / "wide"):
@@ -174,8 +174,8 @@ def test_int4_is_packed_from_the_low_nibble_with_8_added(dense, tmp_path, name, 
 )
 def test_a_tensor_in_its_scheme_passes_through(moe, tmp_path, first, second, module):
     a, b = tmp_path / "a", tmp_path / "b"
-    quantctl("quantize", moe, a, *first.split())
-    quantctl("quantize", a, b, *second.split())
+    quantctl("quantize", moe, a, *first.split(), "--for=none")
+    quantctl("quantize", a, b, *second.split(), "--for=none")
     assert same_bytes(read_model(a)[f"{LAYER}.{module}"], read_model(b)[f"{LAYER}.{module}"])
     wide = f"{LAYER}.{module.removesuffix('_packed')}"
     assert torch.equal(restored(a)[wide], restored(b)[wide])
@@ -185,8 +185,10 @@ def test_a_tensor_in_its_scheme_passes_through(moe, tmp_path, first, second, mod
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_mxfp4_becomes_nvfp4_exactly(moe, tmp_path, dialect):
     a, b = tmp_path / "a", tmp_path / "b"
-    quantctl("quantize", moe, a, "--format=mxfp4")
-    report = quantctl_json("quantize", a, b, "--format=nvfp4-w4a4", "--dialect", dialect)
+    quantctl("quantize", moe, a, "--format=mxfp4", "--for=none")
+    report = quantctl_json(
+        "quantize", a, b, "--format=nvfp4-w4a4", "--for=none", "--dialect", dialect
+    )
     assert sum(row["action"] == "convert" for row in report["tensors"]) == 32
     before, after = restored(a), restored(b)
     assert before.keys() == after.keys() and all(torch.equal(before[k], after[k]) for k in before)
@@ -215,7 +217,14 @@ def test_other_releases_fp8_is_read(tmp_path, ending, scale, settings):
 
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_parts_and_back_ends_give_the_same_bytes(moe, tmp_path, daemon, dialect):
-    flags = "--recipe=nvfp4-mixed", "--kv-cache=fp8", "--max-file-bytes=40KB", "--dialect", dialect
+    flags = (
+        "--recipe=nvfp4-mixed",
+        "--kv-cache=fp8",
+        "--max-file-bytes=40KB",
+        "--for=none",
+        "--dialect",
+        dialect,
+    )
     quantctl("quantize", moe, tmp_path / "one", *flags, "--devices=cpu")
     for part in range(3):
         job = "quantize", moe, tmp_path / "parts", f"--shard={part}/3", "--server", daemon.tcp
@@ -250,7 +259,15 @@ def test_a_trillion_parameters_are_planned_in_under_a_gibibyte(tmp_path):
     (source / "config.json").write_text(json.dumps({"model_type": "qwen3_moe"}))
     try:
         assert sum(path.stat().st_size for path in source.iterdir()) > 2e12
-        job = [QUANTCTL, "quantize", source, tmp_path / "out", "--recipe=nvfp4-mixed", "--dry-run"]
+        job = [
+            QUANTCTL,
+            "quantize",
+            source,
+            tmp_path / "out",
+            "--recipe=nvfp4-mixed",
+            "--dry-run",
+            "--for=vllm",
+        ]
         assert peak_memory_of(job) < 1 << 30
     finally:
         shutil.rmtree(source)

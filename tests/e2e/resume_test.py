@@ -65,7 +65,7 @@ def test_a_rerun_resumes(job, tmp_path, ending):
 
 
 def test_a_rerun_resumes_after_its_daemon_was_killed(job, tmp_path):
-    with Daemon("--data-root", tmp_path) as daemon:
+    with Daemon("--data-root", tmp_path, "--insecure") as daemon:
         process = start(job, tmp_path, "--server", daemon.tcp)
         daemon.process.kill()
         assert "lost the daemon" in process.communicate(timeout=60)[1]
@@ -125,7 +125,10 @@ def test_a_running_job_is_left_alone(job, tmp_path):
 
 
 def test_files_that_a_lost_daemon_could_write_to_are_started_afresh(job, tmp_path):
-    with Daemon("--data-root", tmp_path) as doomed, Daemon("--data-root", tmp_path) as other:
+    with (
+        Daemon("--data-root", tmp_path, "--insecure") as doomed,
+        Daemon("--data-root", tmp_path, "--insecure") as other,
+    ):
         process = start(job, tmp_path, "--server", doomed.tcp, "--server", other.tcp)
         doomed.process.send_signal(signal.SIGSTOP)
         # A file stays open once one of its slabs has gone to the stopped daemon.

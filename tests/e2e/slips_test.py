@@ -136,8 +136,7 @@ def test_names_cannot_drive_the_terminal(tmp_path):
 
 @pytest.mark.parametrize("pattern", ["fc", "*.fc", "re:fc"])
 def test_a_skip_that_matches_nothing_leads_to_one_that_does(job, pattern):
-    warning = quantctl_json(*job, *FLAGS, "--dry-run", "--skip", pattern)["warnings"][0]
-    better = warning.rpartition("--skip ")[2].strip("'")
+    better = refusal(*job, *FLAGS, "--skip", pattern).rpartition("--skip ")[2].strip("'")
     assert "no weight that can be quantized" in refusal(*job, *FLAGS, "--skip", better)
 
 

@@ -7,23 +7,11 @@ import shlex
 import pytest
 import torch
 
+from tests.support.layers import LAYER, llama, moe
 from tests.support.models import read_model, weight, write_model
 from tests.support.programs import quantctl, quantctl_json
 
 LOADERS = ["vllm", "sglang", "transformers"]
-LAYER = "model.layers.0"
-
-
-def llama(folder, hidden=256, keys=256, dtype=torch.bfloat16, model_type="llama", more=None):
-    shapes = {"self_attn.q_proj": (hidden, hidden), "self_attn.o_proj": (hidden, hidden)}
-    shapes |= {f"self_attn.{one}_proj": (keys, hidden) for one in "kv"}
-    shapes |= {f"mlp.{one}_proj": (1024, hidden) for one in ("gate", "up")}
-    shapes["mlp.down_proj"] = (hidden, 1024)
-    tensors = {f"{LAYER}.{k}.weight": weight(*shape, dtype=dtype) for k, shape in shapes.items()}
-    config = {"model_type": model_type, "hidden_size": hidden, "head_dim": 64}
-    config |= {"num_attention_heads": hidden // 64, "num_key_value_heads": keys // 64}
-    config["dtype"] = str(dtype).removeprefix("torch.")
-    return write_model(folder / "in", tensors | (more or {}), config=config)
 
 
 def verdicts(report):
@@ -91,31 +79,39 @@ def test_bytes_that_are_not_understood_are_warned_of_and_declared(tmp_path):
     assert ignores(tmp_path / "out", f"{LAYER}.moe.w_in")
 
 
-@pytest.mark.parametrize("dialect", ["fp8", "compressed-tensors"])
-def test_fused_parts_that_are_no_whole_blocks_are_kept_for_an_engine(tmp_path, dialect):
+def in_format(report, name):
+    return {row["name"] for row in report["tensors"] if row.get("format") == name}
+
+
+def test_fused_parts_that_are_no_whole_blocks_get_row_scales_or_are_kept(tmp_path):
     job = ["quantize", llama(tmp_path, 384, 192), tmp_path / "out", "--format=fp8-block"]
-    job += ["--dialect", dialect]
-    assert kept(unasked := quantctl_json(*job)) == set()
+    qkv = {f"{LAYER}.self_attn.{one}_proj.weight" for one in "qkv"}
+    report = quantctl_json(*job, "--dry-run")
+    assert in_format(report, "fp8-row") == qkv and verdicts(report) == ["loads"] * 3
+    job.append("--dialect=fp8")
+    assert kept(unasked := quantctl_json(*job, "--for=none")) == set()
     assert verdicts(unasked)[0] == "fails" and "vllm" in str(unasked["warnings"])
     assert "rows 192, not a multiple of 128" in fault(tmp_path / "out", "vllm")
     report = quantctl_json(*job, "--for=vllm", "--overwrite")
-    assert kept(report) == {f"{LAYER}.self_attn.{one}_proj.weight" for one in "qkv"}
-    assert "for vllm" in report["adaptations"][0]
+    assert kept(report) == qkv and "for vllm" in report["adaptations"][0]
     quantctl("verify", tmp_path / "out", "--for=vllm")
 
 
 def test_each_ranks_share_is_checked(tmp_path):
     job = ["quantize", llama(tmp_path), tmp_path / "out", "--format=fp8-block", "--for=vllm"]
-    assert not kept(quantctl_json(*job, "--tp=2"))
+    report = quantctl_json(*job, "--tp=2")
+    assert not kept(report) and not in_format(report, "fp8-row")
     assert "each rank's share" in fault(tmp_path / "out", "vllm", "--tp=4")
     attention = {f"{LAYER}.self_attn.{one}_proj.weight" for one in "qkvo"}
-    assert kept(quantctl_json(*job, "--tp=4", "--overwrite")) == attention
+    assert in_format(quantctl_json(*job, "--tp=4", "--overwrite"), "fp8-row") == attention
+    assert kept(quantctl_json(*job, "--tp=4", "--overwrite", "--dialect=fp8")) == attention
 
 
+@pytest.mark.parametrize("flags", [[], ["--for=vllm,sglang"], ["--dialect=modelopt"]])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_the_config_gives_the_type_that_transformers_restores_to(tmp_path, dtype):
+def test_the_config_gives_the_type_that_loaders_need(tmp_path, dtype, flags):
     source = llama(tmp_path, dtype=dtype)
-    quantctl("quantize", source, tmp_path / "out", "--format=nvfp4")
+    quantctl("quantize", source, tmp_path / "out", "--format=nvfp4", *flags)
     assert json.loads((tmp_path / "out/config.json").read_text())["dtype"] == "bfloat16"
     quantctl("dequantize", tmp_path / "out", tmp_path / "back")
     configs = [json.loads((one / "config.json").read_text()) for one in (source, tmp_path / "back")]
@@ -158,19 +154,16 @@ def test_what_is_kept_is_declared_by_its_loaded_name(tmp_path, model_type, store
     assert ignores(tmp_path / "out", loaded) and not ignores(tmp_path / "out", other)
 
 
-def moe(folder, amax=lambda *_: 1):
-    tensors = {
-        f"model.layers.{layer}.mlp.experts.{expert}.{name}_proj.weight": amax(expert)
-        * weight(128, 128)
-        for layer in range(2)
-        for expert in range(2)
-        for name in ("gate", "up", "down")
-    }
-    return write_model(folder / "in", tensors, config={"model_type": "qwen3_moe"})
-
-
 def test_kept_experts_beside_fp4_are_warned_of(tmp_path):
-    job = ["quantize", moe(tmp_path), tmp_path / "out", "--format=mxfp4", "--skip", LAYER]
+    job = [
+        "quantize",
+        moe(tmp_path),
+        tmp_path / "out",
+        "--format=mxfp4",
+        "--skip",
+        LAYER,
+        "--for=none",
+    ]
     assert re.search("warning: transformers .*: fails: it raises", quantctl(*job).stderr)
 
 
@@ -193,5 +186,7 @@ def test_skipped_layers_of_a_quantized_source_stay_as_they_were(tmp_path):
     assert len(skipped) == 9
     for name in skipped:
         assert torch.equal(before[name].view(torch.uint8), after[name].view(torch.uint8))
-    errors = quantctl(*job, "--format=fp8-block", "--dialect=fp8", "--overwrite").stderr
+    errors = quantctl(
+        *job, "--format=fp8-block", "--dialect=fp8", "--overwrite", "--for=none"
+    ).stderr
     assert "grow back to BF16" in errors

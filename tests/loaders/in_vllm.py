@@ -103,6 +103,7 @@ def _stand_in_for_kernels():
             vars(module).update({k: v for k, v in choosers.items() if k in vars(module)})
 
 
+_RAISE_WHEN_SERVED = ["phimoe"]
 _LINEAR_KERNELS = "fp8 wfp8_a16 mxfp8 mxfp4 nvfp4"
 
 
@@ -122,6 +123,8 @@ class Loader(Engine):
             setattr(parallel_state, name, Group(rank, ranks))
         options = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 64}
         model = ModelConfig(model=str(folder), dtype="bfloat16", **options)
+        if model.hf_config.model_type in _RAISE_WHEN_SERVED:
+            raise NotImplementedError("on a GPU, its first pass raises in an unquantized layer")
         config = VllmConfig(model_config=model)
         config.parallel_config.tensor_parallel_size = ranks
         model.verify_with_parallel_config(config.parallel_config)

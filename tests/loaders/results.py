@@ -1,4 +1,4 @@
-"""Prints a table of what `check` found in a folder. It fails if any verdict was not true."""
+"""Prints a table of what `check` and `shapes` found in a folder. It fails if any verdict was not true."""
 
 import json
 import sys
@@ -10,13 +10,15 @@ LOADERS = ["vllm", "sglang", "transformers"]
 
 
 def rows_of(work, loader):
-    by_type = json.loads((work / f"{loader}-check.json").read_text())
-    return [row for rows in by_type.values() for row in rows]
+    files = [work / f"{loader}-check.json", *work.glob(f"{loader}-*-shapes.json")]
+    return [row for file in files for rows in json.loads(file.read_text()).values() for row in rows]
 
 
 def is_untrue(row):
-    """Whether quantctl said that it loads, and it does not."""
-    return row.get("verdict") == "loads" and row["effect"] != "loads"
+    """Whether it does not load as quantctl said, or loads wrong weights though no flag was given."""
+    if row.get("verdict") != "loads":
+        return row["kind"] == "no flag" and row["effect"] == "wrong"
+    return row["effect"] != "loads" or row.get("activations", row["evidence"]) != row["evidence"]
 
 
 def main(work):

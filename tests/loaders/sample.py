@@ -9,15 +9,15 @@ def _case(format_, dialect="compressed-tensors", **options):
     return Case(f"{format_} {dialect}", promised=False, **options)
 
 
-# For each loader: a model, a case with no --for, and a part of why it fails. "" if it loads.
+# For each loader: a model, a case with --for none, and a part of why it fails. "" if it loads.
 SAMPLE = {
     "vllm": [
         ("llama+1", _case("fp8-block", "fp8"), "puts scales on the WRONG rows"),
-        ("llama+1", _case("fp8-block"), "not a multiple of 128"),
+        ("llama+1", _case("fp8-block"), ""),
         ("llama", _case("nvfp4", "modelopt", ranks=2), ""),
-        ("qwen3_moe", _case("fp8-block", ranks=2), "each rank's share"),
+        ("qwen3_moe", _case("fp8-block", "fp8", ranks=2), "each rank's share"),
         ("qwen3_moe", _case("fp8-tensor"), ""),
-        ("qwen3_moe+2", _case("fp8-block"), "it raises"),
+        ("qwen3_moe+2", _case("fp8-block"), ""),
         ("qwen3_moe", _case("nvfp4", skip=(_EXPERT,)), "only a part of"),
         ("mamba2", _case("fp8-tensor", ranks=2), "on several ranks"),
         ("granitemoe", _case("nvfp4"), ""),
@@ -30,7 +30,7 @@ SAMPLE = {
         ("llama", _case("kv-cache"), ""),
     ],
     "sglang": [
-        ("llama", _case("mxfp8"), "before Blackwell"),
+        ("llama", _case("mxfp8"), "on every NVIDIA GPU"),
         ("llama", _case("fp8-block", "fp8"), "WRONG weights"),
         ("phi", _case("fp8-row"), ""),
         ("solar_open", _case("fp8-row"), ""),
@@ -56,6 +56,7 @@ SAMPLE = {
         ("phimoe", _case("fp8-row"), ""),
         ("modernbert", _case("fp8-row"), ""),
         ("llama", _case("int4"), ""),
+        ("t5", _case("fp8-row"), ""),
         ("nomic_bert", _case("nvfp4"), "Wqkv"),
     ],
 }
@@ -70,4 +71,5 @@ def run_sample(trials, _):
                 unasked, promised = trial.run(case), trial.run(case.but(promised=True))
                 said = unasked.report["loaders"][trial.loader.name]
                 rows[index] = said | {"unasked": unasked.effect, "promised": promised.effect}
+                rows[index]["no flag"] = trial.run(case.but(guarded=True)).effect
     return rows

@@ -125,6 +125,8 @@ def _run_linear(layer):
         if config is not None and config.a_dtype.num_bits == 16:
             asked = None
     activations = _ACTIVATIONS[asked and kernel.executed_activation_key(asked)]
+    if name == "CutlassFp8BlockScaledMMKernel":
+        require(len(layer.weight) % 16 == 0, "cutlass_scaled_mm")
     if activations == "fp8-group":
         require(
             getattr(layer, "input_size_per_partition", layer.input_size) % 128 == 0,

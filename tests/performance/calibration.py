@@ -99,7 +99,7 @@ def main():
             f"layer), and each further layer {more / bare:.2f} times"
         )
 
-        shared = ["--data-root", folder]
+        shared = ["--data-root", folder, "--insecure"]
         plain, _ = quantd(whole, out, "nvfp4", *shared)
         job, sizes = quantd(whole, out, "nvfp4", *shared, options=["--statistics", statistics])
         print(f"quantize: {job:.2f} s, {job / plain:.2f} times that with no statistics; {sizes}")

@@ -94,7 +94,7 @@ def main():
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         source, out = Path(folder, "source"), Path(folder, "out")
         write_model(source, arguments.layers, VOCABULARY * arguments.layers // 32)
-        shared = ["--data-root", folder]
+        shared = ["--data-root", folder, "--insecure"]
         for form in [*SCHEMES, RECIPE]:
             ways = {"files": quantd(source, out, form, *shared), "TCP": quantd(source, out, form)}
             if form == "nvfp4":

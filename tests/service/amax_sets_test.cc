@@ -91,7 +91,7 @@ TEST_F(AmaxSetTest, ValuesAreReadOnceAsFarAsTheyFit) {
     Start({.max_retained_bytes = room * kWindowBytes});
     absl::StatusOr<v1::QuantizeResponse> response;
     for (int sent = 1; sent <= 2; ++sent) {
-      response = Send(*tcp_, request);
+      response = Send(*unix_, request);
       EXPECT_EQ(WindowsRead(), sent * read) << room;
     }
     ExpectTwoSetsRight(response);
@@ -100,7 +100,7 @@ TEST_F(AmaxSetTest, ValuesAreReadOnceAsFarAsTheyFit) {
 
 TEST_F(AmaxSetTest, ARequestMayHaveMoreValuesThanTheBudget) {
   Start({.max_queued_bytes = 4 * kWindowBytes + (1 << 18)});
-  const absl::StatusOr<v1::QuantizeResponse> response = Send(*tcp_, TwoSets());
+  const absl::StatusOr<v1::QuantizeResponse> response = Send(*unix_, TwoSets());
   Start({});
   ExpectTwoSetsRight(response);
 }
@@ -113,7 +113,7 @@ TEST_F(AmaxSetTest, ADeviceMayBeLostAtAnyLaunch) {
     devices_[0]->before_launch = [last, count = std::make_shared<std::atomic<int>>()] {
       return (*count)++ < last ? absl::OkStatus() : absl::DataLossError("illegal address");
     };
-    const absl::StatusOr<v1::QuantizeResponse> response = Send(*tcp_, TwoSets());
+    const absl::StatusOr<v1::QuantizeResponse> response = Send(*unix_, TwoSets());
     losses += daemon_->engine().LossOf(0).ok() ? 0 : 1;
     ExpectTwoSetsRight(response);
   }
@@ -133,7 +133,7 @@ TEST_F(AmaxSetTest, AnItemThatFailsTakesItsOwnSetWithIt) {
   for (const auto& [change, cause] : faults) {
     v1::QuantizeRequest request = TwoSets();
     request.mutable_items(2)->MergeFrom(FromText<v1::QuantizeItem>(change));
-    ASSERT_OK_AND_ASSIGN(const v1::QuantizeResponse response, Send(*tcp_, request));
+    ASSERT_OK_AND_ASSIGN(const v1::QuantizeResponse response, Send(*unix_, request));
     ASSERT_EQ(response.results_size(), request.items_size());
     for (int i = 0; const v1::QuantizeResult& result : response.results()) {
       const absl::Status status = FromItemError(result.error());
@@ -154,7 +154,7 @@ TEST_F(AmaxSetTest, AnInfinitySpoilsItsWholeSet) {
   for (const char* format : {"nvfp4", "nvfp4:search", "fp8-tensor"}) {
     v1::QuantizeRequest request = TwoSets();
     for (v1::QuantizeItem& item : *request.mutable_items()) item.set_format(format);
-    ASSERT_OK_AND_ASSIGN(const v1::QuantizeResponse response, Send(*tcp_, request));
+    ASSERT_OK_AND_ASSIGN(const v1::QuantizeResponse response, Send(*unix_, request));
     for (int i = 0; i < kWindows; ++i) {
       EXPECT_EQ(response.results(i).nonfinite(), i % 2 == 0) << format << i;
       EXPECT_EQ(std::isfinite(response.results(i).amax()), i != 2) << format << i;
@@ -165,8 +165,8 @@ TEST_F(AmaxSetTest, AnInfinitySpoilsItsWholeSet) {
 // Slabs of the first size put the set in one call, and those of the second do not.
 TEST_F(AmaxSetTest, JobsOfOneNameShareTheirAmax) {
   for (const int64_t slab_bytes : {kWindows * kWindowBytes, kWindowBytes / 2}) {
-    ASSERT_OK_AND_ASSIGN(const Client client,
-                         Client::Connect({.servers = {tcp_->address()}, .slab_bytes = slab_bytes}));
+    ASSERT_OK_AND_ASSIGN(const Client client, Client::Connect({.servers = {unix_->address()},
+                                                               .slab_bytes = slab_bytes}));
     std::vector<float> values = values_;
     std::vector<Job> jobs;
     for (const char* set : {"a", "b", "a", "", ""}) {

@@ -34,7 +34,7 @@ TEST_F(ServiceTest, ABadItemDoesNotFailItsNeighbours) {
       {"transposed_data { file { path: '/x' } }", "no such buffer"},
       {"data { file { transposed: true } }", "only plain values"},
       {"input { plain { values { file { transposed: true } row_pitch: 3 } } }", "32 rows of 4"},
-      {"data { file { path: '/\\377' } }", "not beneath a --data-root"},
+      {"data { file { path: '/x' } }", "files need a Unix socket"},
   };
   v1::QuantizeRequest request;
   for (const auto& [change, cause] : faults) {
@@ -92,6 +92,20 @@ TEST_F(ServiceTest, AQuantizedInputIsDequantizedToBf16First) {
   v1::DequantizeResponse compared;
   ASSERT_OK(FromGrpc(tcp_->stub().Dequantize(&compare_context, compare, &compared)));
   EXPECT_EQ(compared.results(0).error_sums().noise(), 32 * 36);
+}
+
+TEST_F(ServiceTest, AProbeOverOpenTcpLearnsNothingOfAFile) {
+  const std::string path = std::filesystem::canonical(folder_.path()) / "file";
+  ASSERT_OK(ReplaceFile(path, "private"));
+  v1::ProbeRequest request;
+  request.mutable_file()->set_path(path);
+  for (const Connection* connection : {unix_.get(), tcp_.get()}) {
+    grpc::ClientContext context;
+    v1::ProbeResponse response;
+    ASSERT_OK(FromGrpc(connection->stub().Probe(&context, request, &response)));
+    EXPECT_EQ(response.sample_digest().empty(), connection == tcp_.get());
+    EXPECT_EQ(response.has_obstacle(), connection == tcp_.get());
+  }
 }
 
 TEST_F(ServiceTest, FileBuffersStayInsideTheirFile) {

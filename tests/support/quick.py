@@ -20,6 +20,7 @@ QUICK = {
         "test_casts[SearchesOrdinaryValuesExactly/gpu]": 1,
         "test_casts[*/gpu]": 28,
     },
+    "defaults_test.py": {"test_no_nvfp4_scale_is_one_that_marlin_takes_for_zero*": 2},
     "losses_test.py": {"*": 7},
     "ipc_test.py": {"*": 9},
     "ops_test.py": {

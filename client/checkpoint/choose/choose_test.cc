@@ -19,8 +19,8 @@ class ChooseTest : public testing::Test {
         Target::Parse(SpecFrom<v1::QuantizeSpec>("source: 'in' destination: 'out' " + spec)));
     const Architecture architecture(model);
     QD_ASSIGN_OR_RETURN(Plan wide, PlanWide(model, DType::kBf16));
-    QD_ASSIGN_OR_RETURN(const Survey survey, Survey::Of(model, architecture, target, too_lossy_,
-                                                        std::move(wide.steps), warnings_));
+    QD_ASSIGN_OR_RETURN(const Survey survey,
+                        Survey::Of(model, architecture, target, too_lossy_, std::move(wide.steps)));
     const Chooser chooser(model, architecture, survey.layers(), survey.facts());
     QD_RETURN_IF_ERROR(chooser.CheckSettings(target));
     QD_ASSIGN_OR_RETURN(
@@ -66,7 +66,7 @@ class ChooseTest : public testing::Test {
   const std::string fused_{TextOf(Reason::kFused)};
   std::set<std::string> too_lossy_;
   std::vector<Reason> passing_;
-  std::vector<std::string> warnings_, adaptations_;
+  std::vector<std::string> adaptations_;
   std::map<std::string, std::string> outcomes_, scale_sets_;
 };
 
@@ -80,7 +80,7 @@ TEST_F(ChooseTest, LinearLayersAreCastAndTheRestIsLeftWithItsReason) {
   EXPECT_EQ(scale_sets_.at(NameOf("self_attn.k_proj")),
             "model.layers.0.self_attn.{q_proj,k_proj,v_proj}");
   EXPECT_EQ(scale_sets_.at(NameOf("self_attn.o_proj")), "");
-  EXPECT_THAT(warnings_, IsEmpty());
+  EXPECT_THAT(adaptations_, IsEmpty());
 }
 
 TEST_F(ChooseTest, OneMembersObstacleHoldsForItsSetAlone) {
@@ -146,10 +146,12 @@ TEST_F(ChooseTest, APromiseLeavesTheSetsThatALoaderWouldNotTake) {
   TestModel model = TestModel::Llama(1, 1024);
   model.config()["num_key_value_heads"] = 1;
   model.Add(NameOf("self_attn.k_proj"), {64, 128}).Add(NameOf("self_attn.v_proj"), {64, 128});
-  ASSERT_OK(Choose(model, "format: 'fp8-block' loaders: 'vllm'"));
+  ASSERT_OK(Choose(model, "format: 'fp8-block' dialect: 'fp8' loaders: 'vllm'"));
   const std::string for_loader(TextOf(Reason::kForLoader));
   EXPECT_THAT(OfQkvo(), ElementsAre(for_loader, for_loader, for_loader, "fp8-block"));
   EXPECT_THAT(adaptations_, ElementsAre(HasSubstr("for vllm")));
+  ASSERT_OK(Choose(model, "format: 'fp8-block' loaders: 'vllm'"));
+  EXPECT_THAT(OfQkvo(), ElementsAre("fp8-row", "fp8-row", "fp8-row", "fp8-block"));
 }
 
 TEST_F(ChooseTest, APromiseThatCannotBeKeptGivesTheWholeNearestCommand) {

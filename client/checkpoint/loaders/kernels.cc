@@ -43,6 +43,9 @@ class Kernels {
   }
 
   void CheckInVllm() {
+    // For other sizes, cutlass_scaled_mm calls a kernel that knows no blocks.
+    if (format_.is<Fp8Block>() && !WeightsAlone())
+      Require(rows_ % 16 == 0, "FP8 in blocks needs rows in multiples of 16");
     // FlashInferCuteDslNvFp4W4A16LinearKernel.
     if (gpu_ == kBlackwell && format_.is<NvFp4>() && !scheme_.w4a4() && trial_.dtype == DType::kF16)
       NeedsBf16();
@@ -81,6 +84,12 @@ class Kernels {
   void CheckExpertsInSglang() {
     if (format_->fp8() && gpu_ == kAmpere) Raise("triton", "it has no kernel for FP8 experts");
     if (format_->integer && gpu_ != kBlackwell) RequireTiles(rows_);
+    // _deepseek_moe_quant_resolution gives the models with latent attention TensorRT-LLM's kernels.
+    if (format_.is<Int4By32>() && gpu_ == kBlackwell &&
+        trial_.model.Setting("kv_lora_rank").is_number()) {
+      Require(rows_ % (2 * kLargeTile) == 0 && columns_ % (2 * kLargeTile) == 0,
+              "TensorRT-LLM needs INT4 experts in multiples of 256");
+    }
     if (!format_.is<NvFp4>()) return;
     if (!IsBlackwell(gpu_) || (trial_.In(kCompressedTensors) && !scheme_.w4a4())) {
       // CompressedTensorsW4A16Nvfp4MoE asks for more than its kernel does.

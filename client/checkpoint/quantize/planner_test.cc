@@ -50,7 +50,8 @@ TEST_F(PlannerTest, EachDialectHasItsOwnTensors) {
                           "weight_global_scale F32 [1]"));
   EXPECT_THAT(Written(StepOf(plan, "input_layernorm")), ElementsAre("weight BF16 [128]"));
   EXPECT_EQ(plan.config["quantization_config"]["quant_method"], "compressed-tensors");
-  ASSERT_OK_AND_ASSIGN(plan, Make(TestModel::Llama(), "format: 'fp8-block' dialect: 'fp8'"));
+  ASSERT_OK_AND_ASSIGN(
+      plan, Make(TestModel::Llama(), "format: 'fp8-block' dialect: 'fp8' loaders: 'vllm'"));
   EXPECT_THAT(Written(StepOf(plan, "mlp.down_proj")),
               ElementsAre("weight F8_E4M3 [128,256]", "weight_scale_inv F32 [1,2]"));
   ASSERT_OK_AND_ASSIGN(plan, Make(TestModel::Llama(), "format: 'nvfp4' dialect: 'modelopt'"));
