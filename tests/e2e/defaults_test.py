@@ -23,6 +23,7 @@ def command_after(words, text):
         ("qwen3_moe", "--format=nvfp4", "vllm,sglang"),
         ("qwen3_moe", "--format=mxfp4", "vllm,transformers"),
         ("llama", "--format=fp8-block --dialect=fp8", "vllm,transformers"),
+        ("granitemoe", "--recipe=nvfp4-experts --dialect=modelopt", "vllm,sglang"),
     ],
 )
 def test_wrong_weights_in_silence_are_refused_with_the_for_that_works(
@@ -35,6 +36,48 @@ def test_wrong_weights_in_silence_are_refused_with_the_for_that_works(
     assert command[command.index("--for") + 1] == works
     quantctl(*command)
     assert "WRONG ANSWERS" in (tmp_path / "out/README.md").read_text()
+
+
+def test_the_nearest_command_runs_after_a_job_and_replaces_a_bare_card(tmp_path):
+    source, card = save_model(tmp_path / "in", "granitemoe"), tmp_path / "out/README.md"
+    done = quantctl("quantize", source, card.parent, "--recipe=nvfp4-mixed", "--for=vllm")
+    command = command_after("the nearest that works is", done.stdout)
+    note = card.read_text()
+    card.write_text(note + "My own words")
+    assert "holds README.md, which --overwrite would delete" in refusal(*command)
+    card.write_text(note)
+    quantctl(*command)
+    assert not card.exists()
+
+
+def test_the_nearest_command_keeps_what_the_user_kept(tmp_path):
+    kept = ["--set", "model.layers.0=keep", "--set", "model.layers.0.mlp=mxfp8"]
+    job = "quantize", save_model(tmp_path / "in"), tmp_path / "out", "--for=sglang", "--dry-run"
+    errors = refusal(*job, "--format=mxfp8", "--set=attention=mxfp8", *kept, "--kv-cache=fp8")
+    command = command_after("the nearest that works is", errors)
+    assert "--set model.layers.0=keep --set model.layers.0.mlp=fp8-row" in " ".join(command)
+    report = quantctl_json(*command)
+    actions = {row["name"]: row["action"] for row in report["tensors"]}
+    assert actions["model.layers.0.self_attn.o_proj.weight"] == "keep"
+    assert actions["model.layers.0.mlp.up_proj.weight"] == "quantize"
+    assert report["kv_cache"] == "fp8"
+
+
+def test_skip_takes_transformers_names_for_what_is_never_quantized(tmp_path):
+    source = save_model(tmp_path / "in", "llava")
+    job = "quantize", source, tmp_path / "out", "--format=fp8-row", "--dry-run"
+    quantctl(*job, "--skip=model.vision_tower", "--skip=model.rotary_emb")
+    assert refusal(*job, "--skip=model.vision_towre").endswith("matches no module")
+    assert refusal(*job, "--skip=o_proj").endswith("try --skip 're:.*o_proj'")
+
+
+@pytest.mark.parametrize("more", [[], ["--set=re:.*fc.$=fp8-tensor"]])
+def test_an_encoder_is_restored_on_load_only_in_one_format(tmp_path, more):
+    job = "quantize", save_model(tmp_path / "in", "bart"), tmp_path / "out", "--format=fp8-row"
+    report = quantctl_json(*job, *more)
+    config = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]
+    assert config.get("dequantize", False) == (not more)
+    assert report["loaders"]["transformers"]["verdict"] == ("fails" if more else "loads")
 
 
 def test_a_model_that_no_loader_is_known_to_take_can_still_be_written(tmp_path):

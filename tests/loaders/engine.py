@@ -19,6 +19,8 @@ _NO_WEIGHTS = (
 _UP_FIRST = "load_up_proj_weight_first"
 # Ends the name of a scale that the checkpoint has for a layer, and the engine did not take.
 UNFILLED = " is unfilled"
+# Among the weights of a model whose outputs are not finite.
+NOT_FINITE = "its outputs"
 
 
 def tensors_of(folder):

@@ -6,6 +6,8 @@ import json
 import torch
 import transformers
 
+from tests.loaders.engine import NOT_FINITE
+
 _NEED_AN_IMAGE = ("blip", "vision-encoder-decoder")
 
 
@@ -25,8 +27,9 @@ class Loader:
             if model.config.is_encoder_decoder and "pixel_values" not in inputs:
                 _call_the_encoder(model, inputs["input_ids"])
             outputs = model(**inputs)
-        assert outputs[0].isfinite().all(), "its outputs are not finite"
         weights = _with_experts_stacked(model.state_dict())
+        if not outputs[0].isfinite().all():
+            weights[NOT_FINITE] = outputs[0]
         lost = problems["missing_keys"] & weights.keys()
         return weights | {name: torch.full(weights[name].shape, torch.nan) for name in lost}
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from tests.loaders import models
-from tests.loaders.engine import UNFILLED
+from tests.loaders.engine import NOT_FINITE, UNFILLED
 from tests.loaders.keys import holder_of, wrappers_of
 from tests.support.programs import QUANTCTL
 from tools.architectures.names import key_of, pattern_of
@@ -118,6 +118,8 @@ class Trial:
         key = repr(place)
         if key not in self._references:
             held = self.loader.weights(self.folder, **place)
+            if NOT_FINITE in held:
+                raise ValueError("the unquantized model's outputs are not finite")
             for name, one in held.items():
                 in_layer = re.search(r"\.\d+\.", name) and not re.search("vis|audio", name)
                 if in_layer and one.dim() > 1 and one.numel() and one.isnan().all():
@@ -174,6 +176,8 @@ class Trial:
                 held = self.loader.weights(folder, **place)
             except Exception as error:
                 return "raises", where(error, self.loader.name)
+            if NOT_FINITE in held:
+                return "wrong", "its outputs are not finite"
             unfilled = next((name for name in held if name.endswith(UNFILLED)), None)
             if name := unfilled or _first_difference(self.reference(**place), held, least_db):
                 return "wrong", f"seen in {pattern_of(name)}"

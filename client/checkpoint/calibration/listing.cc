@@ -4,6 +4,7 @@
 #include "base/status_macros.h"
 #include "client/checkpoint/calibration/ranges.h"
 #include "client/checkpoint/choose/layers.h"
+#include "client/checkpoint/loaders/kv_cache.h"
 #include "client/checkpoint/model/names.h"
 #include "client/checkpoint/model/types.h"
 #include "client/checkpoint/steps/experts.h"

@@ -15,9 +15,6 @@ namespace quantd {
 
 class Statistics;
 
-// The attention modules that keep keys and values.
-std::vector<std::string> CachingModules(const Model& model, std::span<const Layer> layers);
-
 class Ranges {
  public:
   // `statistics` may be null.

@@ -43,8 +43,7 @@ bool Advisor::NoWorse(const Draft& draft, const Draft& other) const {
   return std::ranges::none_of(kLoaders, [&](Loader loader) {
     const auto effect = [&](const Draft& one) {
       const std::vector<Fault> faults = chooser_.Judge(one, loader, audience);
-      if (faults.empty()) return Effect::kLoads;
-      return IsSilent(faults) ? Effect::kWrongWeights : std::min(faults[0].effect, Effect::kRaises);
+      return faults.empty() ? Effect::kLoads : faults[0].effect;
     };
     return (audience.loaders.empty() || std::ranges::count(audience.loaders, loader) > 0) &&
            effect(draft) > effect(other);
@@ -140,19 +139,20 @@ std::vector<Verdict> Advisor::Verdicts(const Draft& draft) const {
 
 std::optional<std::string> Advisor::Nearest(const Audience& audience) const {
   const Target asked = target_.For(audience);
+  const Target bare = asked.WithoutKvScales();
   std::vector<Target> targets = asked.InEachFormat();
+  if (asked.kv_cache()) std::ranges::move(bare.InEachFormat(), std::back_inserter(targets));
   const Format wanted = asked.Leading();
   std::ranges::stable_sort(targets, {}, [&](const Target& target) {
     const Format format = target.Leading();
     return std::tuple(format.index != wanted.index, format->element_bits != wanted->element_bits,
-                      target.dialect != asked.dialect);
+                      target.kv_cache() != asked.kv_cache(), target.dialect != asked.dialect);
   });
   // Before any other format, the same in another dialect, and then with no KV scales.
   std::vector<Target> nearer;
-  for (const bool kv_cache : {true, false}) {
+  for (const Target* same : {&asked, &bare}) {
     for (const Dialect* dialect : {asked.dialect, &kCompressedTensors, &kModelOpt}) {
-      const v1::QuantizeSpec spec = kv_cache ? asked.spec : asked.SpecWithoutKvScales();
-      if (absl::StatusOr<Target> target = asked.With(spec, *dialect); target.ok())
+      if (absl::StatusOr<Target> target = asked.With(same->spec, *dialect); target.ok())
         nearer.push_back(*std::move(target));
     }
   }

@@ -246,9 +246,10 @@ absl::Status Chooser::CheckSettingsApply(const Draft& draft) const {
   for (const auto& [index, example] : examples) {
     if (example.second) continue;
     const std::optional<Reason> reason = ReasonOf(OutcomeOf(draft, example.first));
-    return Invalid("--set ", target.spec.settings(static_cast<int>(index - target.of_recipe)),
-                   " can be carried out for no layer; for one, ", layers_[example.first].module,
-                   ": ", reason ? TextOf(*reason) : "its shape does not fit the blocks");
+    return Invalid(
+        "--set ", target.spec.settings(static_cast<int>(index - target.of_recipe)),
+        " can be carried out for no layer; for one, ", layers_[example.first].module, ": ",
+        reason ? TextOf(*reason) : "its shape does not fit the blocks, so give it fp8-row");
   }
   return absl::OkStatus();
 }
@@ -270,7 +271,8 @@ void Chooser::Describe(Draft& draft) const {
   }
   Description description = DescriptionOf(architecture_, draft.layers, views_, UsualScheme(draft));
   description.kv_cache = draft.target.kv_cache();
-  description.restore_on_load = QuantizesAnEncoder(model_, draft.layers);
+  description.restore_on_load =
+      QuantizesAnEncoder(model_, draft.layers) && CanBeRestoredOnLoad(draft.layers);
   // transformers restores these formats to BF16, and some of the engines' kernels take no other.
   const bool needs_bf16 = std::ranges::any_of(draft.layers, [](const Layer& layer) {
     return layer.scheme && !layer.scheme->format->float_scales();

@@ -5,6 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "client/checkpoint/choose/advisor.h"
+#include "client/checkpoint/loaders/kv_cache.h"
 
 namespace quantd {
 namespace {
@@ -81,6 +82,9 @@ absl::StatusOr<std::unique_ptr<Decision>> Decision::Make(const Model& model,
   self->draft_ = FirstDraft(model, target, chooser, advisor);
   if (!self->draft_.CastsAny()) return NothingToQuantize(model, target, self->choices());
   QD_RETURN_IF_ERROR(chooser.CheckSettingsApply(self->draft_));
+  if (target.kv_cache() && CachingModules(model, self->draft_.layers).empty())
+    return Invalid("--kv-cache: quantd finds no attention with a KV cache in ",
+                   model.path.native());
   if (std::string line = DescribeByRow(self->draft_, chooser); !line.empty())
     self->adaptations_.push_back(std::move(line));
   QD_ASSIGN_OR_RETURN(self->draft_, advisor.Adapt(std::move(self->draft_), self->adaptations_));
@@ -88,7 +92,8 @@ absl::StatusOr<std::unique_ptr<Decision>> Decision::Make(const Model& model,
 }
 
 std::vector<Verdict> Decision::Verdicts() const {
-  return Advisor(chooser_, draft_.target).Verdicts(draft_);
+  const Target again = draft_.target.Again();
+  return Advisor(chooser_, again).Verdicts(draft_);
 }
 
 }  // namespace quantd

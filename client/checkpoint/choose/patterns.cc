@@ -9,16 +9,19 @@ namespace quantd {
 namespace {
 
 // What someone who wrote a glob, or only a name's last parts, probably meant.
-std::string Hint(std::string_view text, std::string_view flag) {
-  const bool is_expression = absl::ConsumePrefix(&text, "re:");
-  if (is_expression && text.starts_with(".*")) return "";
-  std::string meant = absl::StrCat("re:.*", text);
-  if (!is_expression || text.starts_with('*')) {
-    text = absl::StripPrefix(absl::StripSuffix(text, ".weight"), "*");
-    meant = "re:.*" + absl::StrReplaceAll(RE2::QuoteMeta(text), {{R"(\*)", ".*"}, {R"(\?)", "."}});
-  }
+std::string Meant(std::string_view text) {
+  if (absl::ConsumePrefix(&text, "re:") && !text.starts_with('*')) return absl::StrCat(".*", text);
+  text = absl::StripPrefix(absl::StripSuffix(text, ".weight"), "*");
+  return ".*" + absl::StrReplaceAll(RE2::QuoteMeta(text), {{R"(\*)", ".*"}, {R"(\?)", "."}});
+}
+
+std::string Hint(const RE2& meant, std::string_view flag) {
   return absl::StrCat("; a pattern matches from the start of a name, so try ", flag, " ",
-                      Quoted(meant));
+                      Quoted("re:" + meant.pattern()));
+}
+
+bool Begins(std::string_view module, const RE2& regex) {
+  return regex.ok() && RE2::Consume(&module, regex);
 }
 
 }  // namespace
@@ -32,10 +35,11 @@ absl::StatusOr<Patterns> Patterns::Parse(std::span<const std::string> patterns,
         text.starts_with("re:") ? text.substr(3)
                                 : RE2::QuoteMeta(absl::StripSuffix(text, ".weight")) + R"((\.|$))";
     const Pattern& pattern =
-        list.patterns_.emplace_back(text, std::make_unique<RE2>(regex, RE2::Quiet));
+        list.patterns_.emplace_back(text, std::make_unique<RE2>(regex, RE2::Quiet),
+                                    std::make_unique<RE2>(Meant(text), RE2::Quiet));
     if (!pattern.regex->ok()) {
       return Invalid(flag, " ", text, ": ", pattern.regex->error(),
-                     text.starts_with("re:*") ? Hint(text, flag) : "");
+                     text.starts_with("re:*") ? Hint(*pattern.meant, flag) : "");
     }
   }
   return list;
@@ -44,16 +48,22 @@ absl::StatusOr<Patterns> Patterns::Parse(std::span<const std::string> patterns,
 bool Patterns::Covers(std::string_view module) {
   bool covered = false;
   for (Pattern& pattern : patterns_) {
-    if (std::string_view rest = module; RE2::Consume(&rest, *pattern.regex))
-      covered = pattern.used = true;
+    if (Begins(module, *pattern.regex)) covered = pattern.used = true;
+    if (!pattern.used && !pattern.meant_matches)
+      pattern.meant_matches = Begins(module, *pattern.meant);
   }
   return covered;
+}
+
+void Patterns::Excuse(std::string_view module) {
+  for (Pattern& pattern : patterns_) pattern.used |= pattern.text == module;
 }
 
 absl::Status Patterns::CheckAllUsed() const {
   for (const Pattern& pattern : patterns_) {
     if (!pattern.used)
-      return Invalid(flag_, " ", pattern.text, " matches no module", Hint(pattern.text, flag_));
+      return Invalid(flag_, " ", pattern.text, " matches no module",
+                     pattern.meant_matches ? Hint(*pattern.meant, flag_) : "");
   }
   return absl::OkStatus();
 }

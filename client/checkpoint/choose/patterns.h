@@ -18,14 +18,17 @@ class Patterns {
                                         std::string_view flag = "--skip");
 
   bool Covers(std::string_view module);
+  // Counts a pattern that is this very name as used.
+  void Excuse(std::string_view module);
   // A pattern that has matched nothing is a slip, which would leave layers in the wrong scheme.
   absl::Status CheckAllUsed() const;
 
  private:
   struct Pattern {
     std::string text;
-    std::unique_ptr<RE2> regex;
-    bool used = false;
+    // As it is written, and as it may be meant.
+    std::unique_ptr<RE2> regex, meant;
+    bool used = false, meant_matches = false;
   };
   std::vector<Pattern> patterns_;
   std::string_view flag_;

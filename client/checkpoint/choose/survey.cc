@@ -45,6 +45,13 @@ absl::Status Survey::CheckPatterns() {
     if (const auto setting = selectors_.Match(Role::kOther, module, ""))
       others.emplace(*setting, module);
   }
+  // transformers' names for what is never quantized, and is stored under another name or not at
+  // all.
+  skip_.Excuse("model.rotary_emb");
+  for (const Weight& weight : weights_) {
+    if (weight.info.kind == Kind::kTower)
+      skip_.Excuse(absl::StrCat("model.", PartsOf(weight.wide.name)[0]));
+  }
   QD_RETURN_IF_ERROR(skip_.CheckAllUsed());
   QD_RETURN_IF_ERROR(selectors_.CheckAllUsed());
   for (const Weight& weight : weights_) {

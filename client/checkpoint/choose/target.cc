@@ -146,11 +146,17 @@ absl::StatusOr<Target> Target::With(const v1::QuantizeSpec& other, const Dialect
   return source_has_kv_scales ? target.CarryingKvScales() : target;
 }
 
-v1::QuantizeSpec Target::SpecWithoutKvScales() const {
-  v1::QuantizeSpec without = spec;
-  without.clear_kv_cache();
-  if (source_has_kv_scales) without.set_kv_cache("none");
-  return without;
+Target Target::WithoutKvScales() const {
+  Target target = *this;
+  target.spec.clear_kv_cache();
+  if (source_has_kv_scales) target.spec.set_kv_cache("none");
+  return target;
+}
+
+Target Target::Again() const {
+  Target target = *this;
+  if (!spec.dry_run()) target.spec.set_overwrite(true);
+  return target;
 }
 
 Target Target::For(const Audience& other) const {
@@ -160,17 +166,29 @@ Target Target::For(const Audience& other) const {
   return target;
 }
 
+v1::QuantizeSpec Target::SpecIn(std::string_view format) const {
+  v1::QuantizeSpec plain = spec;
+  plain.clear_recipe(), plain.clear_settings(), plain.clear_dialect();
+  plain.set_format(format);
+  for (const Setting& setting : std::span(settings).subspan(of_recipe)) {
+    // Another setting matters only as an exception to an earlier `keep`.
+    if (!setting.scheme || plain.settings_size() > 0)
+      plain.add_settings(absl::StrCat(setting.selector, "=", setting.scheme ? format : kKeep));
+  }
+  return plain;
+}
+
 std::vector<Target> Target::InEachFormat() const {
-  v1::QuantizeSpec plain = SpecWithoutKvScales();
-  plain.clear_recipe();
-  plain.clear_settings();
   std::vector<Target> targets;
   for (const char* format : {"fp8-row", "nvfp4", "fp8-block", "mxfp4", "fp8-tensor", "mxfp8",
                              "nvfp4-w4a4", "int4-32", "int4"}) {
-    plain.set_format(format);
     for (const Dialect* other : {&kCompressedTensors, &kDeepSeekFp8, &kModelOpt, &kGptOss}) {
-      if (absl::StatusOr<Target> target = With(plain, *other); target.ok())
-        targets.push_back(*std::move(target));
+      absl::StatusOr<Target> target = With(SpecIn(format), *other);
+      if (!target.ok()) continue;
+      // Each setting stays at its index.
+      target->of_recipe = settings.size() - target->settings.size();
+      target->settings.insert(target->settings.begin(), target->of_recipe, target->usual);
+      targets.push_back(*std::move(target));
     }
   }
   return targets;

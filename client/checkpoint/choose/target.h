@@ -45,15 +45,19 @@ struct Target {
   absl::StatusOr<Target> CarryingKvScales() const;
   // Another job for the same source.
   absl::StatusOr<Target> With(const v1::QuantizeSpec& other, const Dialect& in) const;
-  v1::QuantizeSpec SpecWithoutKvScales() const;
+  Target WithoutKvScales() const;
+  // The same job for when this one has run, and its output is in the way.
+  Target Again() const;
   // The same job for another audience.
   Target For(const Audience& other) const;
-  // The same job with no settings in each single format and dialect, the likeliest first.
+  // The same job in a single format and the usual dialect. What the user set to `keep` stays so.
+  v1::QuantizeSpec SpecIn(std::string_view format) const;
+  // That, in each format and dialect, the likeliest first.
   std::vector<Target> InEachFormat() const;
 
   // `index` is into `settings`, or those of the target that this was made from.
   const Setting& SettingAt(std::optional<size_t> index) const {
-    return index && !settings.empty() ? settings[*index] : usual;
+    return index ? settings[*index] : usual;
   }
   bool kv_cache() const {
     return spec.has_kv_cache() ? spec.kv_cache() == "fp8" : source_has_kv_scales;

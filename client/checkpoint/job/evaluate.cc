@@ -29,7 +29,7 @@ absl::Status CheckServed(const Verdict& verdict, Observer& observer) {
   for (const Verdict::OnGpu& on : verdict.gpus) {
     const std::string what =
         absl::StrCat(NameOf(verdict.loader), " on ", NameOf(on.gpu), ": ", on.why);
-    if (on.effect > Effect::kUntested || on.gpu == Generation::kAmd) return Invalid(what);
+    if (on.effect > Effect::kUntested) return Invalid(what);
     if (on.effect == Effect::kUntested) observer.OnWarning(what);
   }
   return absl::OkStatus();
@@ -67,6 +67,8 @@ absl::Status Judge(const v1::EvaluateSpec& spec, const Json& found) {
 absl::StatusOr<Report> Run(const v1::EvaluateSpec& spec, JobContext& job) {
   QD_ASSIGN_OR_RETURN(const Audience audience, Audience::Of(spec));
   QD_ASSIGN_OR_RETURN(const Loader engine, EngineOf(audience));
+  if (std::ranges::count(audience.gpus, Generation::kAmd) > 0)
+    return Invalid(NameOf(engine), " on AMD: its kernels have not been tried");
   QD_RETURN_IF_ERROR(job.WillRead("--text", spec.text()));
   QD_ASSIGN_OR_RETURN(const Model model, job.OpenModel({"the checkpoint", spec.checkpoint()}));
   Verdict verdict{engine};

@@ -218,6 +218,14 @@ bool QuantizesAnEncoder(const Model& model, std::span<const Layer> layers) {
          });
 }
 
+bool CanBeRestoredOnLoad(std::span<const Layer> layers) {
+  std::set<uint8_t> formats;
+  for (const Layer& layer : layers) {
+    if (layer.scheme) formats.insert(layer.scheme->format.index);
+  }
+  return formats.size() == 1;
+}
+
 Description DescriptionOf(const Architecture& architecture, std::span<const Layer> layers,
                           std::span<const View> views, const Scheme& usual) {
   const LayerNames names(architecture, layers, views);

@@ -15,5 +15,7 @@ Description DescriptionOf(const Architecture& architecture, std::span<const Laye
 
 // Whether a model with an encoder and a decoder has a quantized layer in the first.
 bool QuantizesAnEncoder(const Model& model, std::span<const Layer> layers);
+// Where the config has it restore the weights as it loads, transformers takes one format for all.
+bool CanBeRestoredOnLoad(std::span<const Layer> layers);
 
 }  // namespace quantd

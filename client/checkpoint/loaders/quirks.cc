@@ -104,11 +104,15 @@ void CheckInTransformers(Trial& trial, size_t index, const Scheme& scheme) {
 // compressed-tensors restores the weights as the whole model is first called, and generate() calls
 // the encoder before that.
 void CheckEncoderInTransformers(Trial& trial) {
-  if (!trial.In(kCompressedTensors) || !QuantizesAnEncoder(trial.model, trial.layers) ||
-      Member(trial.declared->quantization, "dequantize") == true)
-    return;
-  trial.Add(Effect::kRaises, "encoder",
-            "generate() raises, since the encoder's weights are not yet restored");
+  if (!trial.In(kCompressedTensors) || !QuantizesAnEncoder(trial.model, trial.layers)) return;
+  if (Member(trial.declared->quantization, "dequantize") != true) {
+    trial.Add(Effect::kRaises, "encoder",
+              "generate() raises, since the encoder's weights are not yet restored");
+  } else if (!CanBeRestoredOnLoad(trial.layers)) {
+    trial.Add(
+        Effect::kWrongWeights, "encoder",
+        "with \"dequantize\" in the config, it reads every layer in the first group's format");
+  }
 }
 
 // Its converter for compressed-tensors looks for `weight_packed` in every layer's experts
@@ -123,11 +127,28 @@ void CheckKeptExpertsInTransformers(Trial& trial) {
   const auto packed = std::ranges::find_if(trial.layers, [](const Layer& layer) {
     return layer.scheme && layer.scheme->format->element_bits == 4;
   });
-  if (packed != trial.layers.end() && kept != trial.layers.end()) {
-    trial.Add(Effect::kRaises, "kept experts",
-              absl::StrCat("it raises, since ", kept->module, " is kept in an ",
-                           packed->scheme->format->integer ? "INT4" : "FP4", " checkpoint"));
-  }
+  if (packed == trial.layers.end() || kept == trial.layers.end()) return;
+  // It raises only as it joins a gate and an up projection.
+  const bool gateless = trial.model.Find(kept->module + ".0.up_proj.weight") &&
+                        !trial.model.Find(kept->module + ".0.gate_proj.weight");
+  trial.Add(gateless ? Effect::kWrongWeights : Effect::kRaises, "kept experts",
+            absl::StrCat(gateless ? "it loads WRONG experts with no error" : "it raises",
+                         ", since ", kept->module, " is kept in an ",
+                         packed->scheme->format->integer ? "INT4" : "FP4", " checkpoint"));
+}
+
+// AUTO_QUANTIZER_MAPPING, in quantizers/auto.py, lacks the dialect, so the tensors are loaded as if
+// they were wide. That raises only where a packed weight meets a parameter of another shape.
+void CheckModelOptInTransformers(Trial& trial) {
+  const Architecture& architecture = trial.architecture;
+  const bool raises = std::ranges::any_of(trial.layers, [&](const Layer& layer) {
+    return layer.scheme && layer.scheme->format->element_bits == 4 &&
+           (!layer.routed ||
+            (!architecture.loads_only_stacks() && !architecture.splits_from_compressed_tensors()));
+  });
+  trial.Add(raises ? Effect::kRaises : Effect::kWrongWeights, "dialect",
+            absl::StrCat("it does not read the modelopt dialect",
+                         raises ? "" : ", and loads WRONG weights with no error"));
 }
 
 // With one shared expert, determine_num_fused_shared_experts may load it as one more routed expert,
@@ -151,9 +172,7 @@ void CheckSharedExpertsInSglang(Trial& trial) {
 
 void CheckQuirks(Trial& trial) {
   const bool transformers = trial.Is(Loader::kTransformers);
-  // AUTO_QUANTIZER_MAPPING, in quantizers/auto.py.
-  if (transformers && trial.In(kModelOpt))
-    return trial.Add(Effect::kRaises, "dialect", "it does not read the modelopt dialect");
+  if (transformers && trial.In(kModelOpt)) return CheckModelOptInTransformers(trial);
   if (transformers) CheckKeptExpertsInTransformers(trial), CheckEncoderInTransformers(trial);
   if (trial.Is(Loader::kSglang)) CheckSharedExpertsInSglang(trial);
   for (size_t i = 0; i < trial.layers.size(); ++i) {

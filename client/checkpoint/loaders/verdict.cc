@@ -84,12 +84,9 @@ std::vector<Fault> Judge(const Subject& subject, const View& view) {
   return faults;
 }
 
-// An error on some GPUs alone does not save the others.
+// An error that is also foreseen is no safeguard: the loader may not get as far as that.
 bool IsSilent(std::span<const Fault> faults) {
-  return !faults.empty() && faults[0].effect == Effect::kWrongWeights &&
-         std::ranges::none_of(faults, [](const Fault& fault) {
-           return fault.effect == Effect::kRaises && !fault.gpu;
-         });
+  return !faults.empty() && faults[0].effect == Effect::kWrongWeights;
 }
 
 Verdict Verdict::Of(const Subject& subject, const View& view) {

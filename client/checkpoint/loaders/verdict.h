@@ -44,7 +44,7 @@ struct Fault {
 // if it loads.
 std::vector<Fault> Judge(const Subject& subject, const View& view);
 
-// Whether the loader would run with wrong weights, and not stop with an error first.
+// Whether the loader may run with wrong weights.
 bool IsSilent(std::span<const Fault> faults);
 
 struct Verdict {

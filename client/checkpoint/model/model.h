@@ -44,6 +44,10 @@ inline constexpr std::string_view kLoneName = "model.safetensors";
 inline constexpr std::string_view kIndexName = "model.safetensors.index.json";
 inline constexpr std::string_view kConfigName = "config.json";
 inline constexpr std::string_view kCardName = "README.md";
+// How quantd's note on a card ends. The source's text follows, if it has any.
+inline constexpr std::string_view kCardNoteEnd =
+    " The source's licence applies. Any text below is the original's card: its scores and examples "
+    "are not of this checkpoint.\n\n";
 // In a config, the file that transformers reads in place of the first two.
 inline constexpr std::string_view kWeightsKey = "transformers_weights";
 // In a header's metadata, the marks of the lone files that quantd writes.

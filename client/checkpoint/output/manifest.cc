@@ -51,6 +51,12 @@ bool IsOwnFile(std::string_view name) {
          RE2::FullMatch(name, weights);
 }
 
+bool IsBareCard(std::string_view name, int64_t bytes,
+                absl::FunctionRef<absl::StatusOr<std::string>()> read) {
+  return name == kCardName && bytes < kMostHashedBytes &&
+         read().value_or("").ends_with(kCardNoteEnd);
+}
+
 Manifest Manifest::Outline(const Plan& plan, const Model& source) {
   Manifest self{.bytes = plan.OutputBytes()};
   for (size_t i = 0, count = plan.Files().size(); i < count; ++i)

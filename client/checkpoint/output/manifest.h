@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "client/checkpoint/steps/plan.h"
 
@@ -18,6 +19,11 @@ std::string OutputName(size_t index, size_t count);
 
 // Whether any job could have written a file of this name.
 bool IsOwnFile(std::string_view name);
+
+// Whether it is a model card with nothing but quantd's note, so that deleting it loses nothing.
+// `read` gives its text.
+bool IsBareCard(std::string_view name, int64_t bytes,
+                absl::FunctionRef<absl::StatusOr<std::string>()> read);
 
 struct Manifest {
   struct Entry {

@@ -197,7 +197,9 @@ class PrefixOutput final : public OutputInStore {
 
   absl::Status CheckReplaceable(const Manifest& manifest, const Listing& visible) const {
     for (const auto& [name, object] : visible) {
-      if (!manifest.Replaces(name)) return WouldDelete(destination_, name);
+      const auto read = [&] { return store_->Get(prefix_ + name); };
+      if (!manifest.Replaces(name) && !IsBareCard(name, object.size, read))
+        return WouldDelete(destination_, name);
     }
     return absl::OkStatus();
   }

@@ -41,6 +41,15 @@ std::vector<std::string> NamesOf(const Manifest& manifest) {
   return names;
 }
 
+bool HasBareCard(const fs::path& folder, const std::string& name) {
+  std::error_code error;
+  const auto bytes = static_cast<int64_t>(fs::file_size(folder / name, error));
+  return !error && IsBareCard(name, bytes, [&]() -> absl::StatusOr<std::string> {
+    QD_ASSIGN_OR_RETURN(const File file, File::Open(folder / name, O_RDONLY));
+    return ReadFile(file, bytes);
+  });
+}
+
 void NarrowMode(const fs::path& replaced, const fs::path& path) {
   struct stat was{}, is{};
   if (stat(replaced.c_str(), &was) == 0 && stat(path.c_str(), &is) == 0)
@@ -97,8 +106,9 @@ absl::Status TargetPath::CheckExisting(const Manifest& manifest,
   if (!options.overwrite && !filling) return Occupied(destination_, options);
   if (manifest.others.empty()) return absl::OkStatus();
   // The whole folder goes, so it may hold only the kinds of file that the new one will.
-  const std::optional<std::string> stranger = FindStranger(
-      [&](const std::string& name) { return name.ends_with('/') || manifest.Replaces(name); });
+  const std::optional<std::string> stranger = FindStranger([&](const std::string& name) {
+    return name.ends_with('/') || manifest.Replaces(name) || HasBareCard(real(), name);
+  });
   return stranger ? WouldDelete(destination_, *stranger) : absl::OkStatus();
 }
 
@@ -155,7 +165,8 @@ absl::Status TargetPath::Fill(const fs::path& finished, const Manifest& manifest
   QD_RETURN_IF_ERROR(ReplaceFile(Hidden(".filling"), ""));
   fs::remove(real() / kConfigName);
   for (const fs::directory_entry& entry : fs::directory_iterator(real())) {
-    if (IsOwnFile(entry.path().filename().native())) fs::remove(entry);
+    const std::string name = entry.path().filename();
+    if (IsOwnFile(name) || HasBareCard(real(), name)) fs::remove(entry);
   }
   for (const std::string& name : NamesOf(manifest)) {
     fs::create_directories((real() / name).parent_path());

@@ -109,9 +109,7 @@ absl::StatusOr<std::string> Card(const Model& source, const Plan& plan, std::str
   if (metadata.empty()) metadata = CardMetadata("", source, facts).value(), body = card;
   RE2::Consume(&body, earlier_note);
   return absl::StrCat("---\n", metadata, "\n---\n\n", WhereItLoads(plan), ">\n> ", made,
-                      " The source's licence applies. Any text below is the original's card: its "
-                      "scores and examples are not of this checkpoint.\n\n",
-                      body);
+                      kCardNoteEnd, body);
 }
 
 }  // namespace

@@ -85,9 +85,6 @@ absl::StatusOr<Plan> PlanQuantize(const Model& model, const Target& target,
       const std::unique_ptr<Decision> decision,
       Decision::Make(model, architecture, target, evidence.too_lossy, std::move(plan.steps)));
   const Draft& draft = decision->draft();
-  if (target.kv_cache() && CachingModules(model, draft.layers).empty())
-    return Invalid("--kv-cache: quantd finds no attention with a KV cache in ",
-                   model.path.native());
   const Choices choices = decision->choices();
   plan.adaptations = decision->adaptations();
   QD_RETURN_IF_ERROR(AddSteps(model, architecture, draft, choices, evidence, plan));

@@ -45,12 +45,9 @@ std::vector<v1::QuantizeSpec> Formats(const Target& target) {
   };
   if (specs[1].has_format()) narrow_groups(*specs[1].mutable_format());
   for (std::string& setting : *specs[1].mutable_settings()) narrow_groups(setting);
-  v1::QuantizeSpec plain = target.spec;
-  plain.clear_recipe(), plain.clear_settings(), plain.clear_dialect();
-  if (target.Leading()->element_bits == 4) specs.emplace_back(plain).set_format("nvfp4");
-  specs.emplace_back(plain).set_format("fp8-row");
-  plain.set_dialect(kGptOss.name);
-  specs.emplace_back(plain).set_format("mxfp4");
+  if (target.Leading()->element_bits == 4) specs.push_back(target.SpecIn("nvfp4"));
+  specs.push_back(target.SpecIn("fp8-row"));
+  specs.emplace_back(target.SpecIn("mxfp4")).set_dialect(kGptOss.name);
   return specs;
 }
 
@@ -72,10 +69,7 @@ std::string BetterCommand(const Model& model, const Architecture& architecture,
       if (other.ok() && target.source_has_kv_scales) other = other->CarryingKvScales();
       if (!other.ok() || !tried.insert(CommandOf(spec)).second) continue;
       const auto decision = Decision::Make(model, architecture, *other, none_too_lossy, wide);
-      if (!decision.ok() || Tally((*decision)->choices()).share < kEnough) continue;
-      // By then, this job's output is in its way.
-      if (!spec.dry_run()) spec.set_overwrite(true);
-      return CommandOf(spec);
+      if (decision.ok() && Tally((*decision)->choices()).share >= kEnough) return CommandOf(spec);
     }
   }
   return "";
@@ -89,7 +83,7 @@ std::string DescribeShortfall(const Model& model, const Architecture& architectu
   if (tally.share > kLittle) return "";
   const auto most =
       std::ranges::max_element(tally.missed, {}, [](const auto& one) { return one.second; });
-  const std::string command = BetterCommand(model, architecture, target);
+  const std::string command = BetterCommand(model, architecture, target.Again());
   return absl::StrFormat("Only %.0f%% of the linear layers' bytes are quantized (%s)%s%s",
                          100 * tally.share, TextOf(most->first),
                          command.empty() ? "" : ". This does the job: ", command);

@@ -8,6 +8,7 @@
 #include "base/status_macros.h"
 #include "client/checkpoint/calibration/ranges.h"
 #include "client/checkpoint/calibration/statistics.h"
+#include "client/checkpoint/loaders/kv_cache.h"
 #include "client/checkpoint/model/names.h"
 #include "client/checkpoint/steps/modules.h"
 

@@ -8,6 +8,7 @@
 #include "client/checkpoint/calibration/ranges.h"
 #include "client/checkpoint/choose/advisor.h"
 #include "client/checkpoint/choose/layers.h"
+#include "client/checkpoint/loaders/kv_cache.h"
 #include "client/checkpoint/model/names.h"
 #include "client/checkpoint/model/types.h"
 #include "client/checkpoint/steps/modules.h"

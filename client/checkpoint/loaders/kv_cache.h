@@ -1,0 +1,16 @@
+// Which of a model's modules have a KV cache.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "client/checkpoint/loaders/layer.h"
+#include "client/checkpoint/model/model.h"
+
+namespace quantd {
+
+// The attention modules that keep keys and values.
+std::vector<std::string> CachingModules(const Model& model, std::span<const Layer> layers);
+
+}  // namespace quantd
