@@ -25,13 +25,13 @@ def main(work):
     rows = {loader: rows_of(work, loader) for loader in LOADERS}
     print("| Format | Dialect |", " | ".join(LOADERS), "|\n|" + "---|" * 5)
     # One form stands for each architecture.
-    promised = [
-        [row for row in of_loader if row["kind"] == "promised" and "+" not in row["model"]]
+    plain = [
+        [row for row in of_loader if row["kind"] == "no flag" and "+" not in row["model"]]
         for of_loader in rows.values()
     ]
-    print("| BF16 | |", " | ".join(str(len({r["model"] for r in one})) for one in promised), "|")
+    print("| BF16 | |", " | ".join(str(len({r["model"] for r in one})) for one in plain), "|")
     for target in TARGETS + RECIPES:
-        loads = [sum(r["target"] == target and r["effect"] == "loads" for r in p) for p in promised]
+        loads = [sum(r["target"] == target and r["effect"] == r.get("verdict") == "loads" for r in p) for p in plain]
         print("| `{}` | `{}` |".format(*target.split()), " | ".join(map(str, loads)), "|")
     untrue = [(loader, row) for loader in LOADERS for row in rows[loader] if is_untrue(row)]
     for loader, row in untrue:

@@ -94,7 +94,7 @@ TEST_F(ServiceTest, ProgressCanEndARunThatNoDaemonAnswers) {
 TEST_F(ServiceTest, AFileWithOtherBytesAtTheSamePathAndTimeIsNotShared) {
   Start({.max_message_bytes = 1 << 20, .max_queued_bytes = 1 << 20});
   ASSERT_OK_AND_ASSIGN(const Client client,
-                       Client::Connect({.servers = {tcp_->address()}, .calls_in_flight = 2}));
+                       Client::Connect({.servers = {unix_->address()}, .calls_in_flight = 2}));
   const std::filesystem::path path = std::filesystem::canonical(folder_.path()) / "model";
   // The client keeps the file that it opened, and the daemon finds the one that took its place.
   const auto shares = [&](const std::string& ours, const std::string& theirs) {
