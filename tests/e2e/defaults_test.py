@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 import torch
+import transformers
 
 from tests.support.layers import LAYER, llama, moe
 from tests.support.models import decode_nvfp4, read_model, weight, write_model
@@ -53,7 +54,8 @@ def test_the_nearest_command_runs_after_a_job_and_replaces_a_bare_card(tmp_path)
 def test_the_nearest_command_keeps_what_the_user_kept(tmp_path):
     kept = ["--set", "model.layers.0=keep", "--set", "model.layers.0.mlp=mxfp8"]
     job = "quantize", save_model(tmp_path / "in"), tmp_path / "out", "--for=sglang", "--dry-run"
-    errors = refusal(*job, "--format=mxfp8", "--set=attention=mxfp8", *kept, "--kv-cache=fp8")
+    flags = "--format=mxfp8", "--set=attention=mxfp8", *kept, "--kv-cache=fp8"
+    errors = quantctl(*job, *flags, code=2).stderr
     command = command_after("the nearest that works is", errors)
     assert "--set model.layers.0=keep --set model.layers.0.mlp=fp8-row" in " ".join(command)
     report = quantctl_json(*command)
@@ -64,17 +66,18 @@ def test_the_nearest_command_keeps_what_the_user_kept(tmp_path):
 
 
 def test_skip_takes_transformers_names_for_what_is_never_quantized(tmp_path):
-    source = save_model(tmp_path / "in", "llava")
+    source = llama(tmp_path, more={"vision_tower.fc1.weight": weight(64, 64)})
     job = "quantize", source, tmp_path / "out", "--format=fp8-row", "--dry-run"
     quantctl(*job, "--skip=model.vision_tower", "--skip=model.rotary_emb")
     assert refusal(*job, "--skip=model.vision_towre").endswith("matches no module")
     assert refusal(*job, "--skip=o_proj").endswith("try --skip 're:.*o_proj'")
 
 
-@pytest.mark.parametrize("more", [[], ["--set=re:.*fc.$=fp8-tensor"]])
+@pytest.mark.parametrize("more", [[], ["--set=attention=fp8-tensor"]])
 def test_an_encoder_is_restored_on_load_only_in_one_format(tmp_path, more):
-    job = "quantize", save_model(tmp_path / "in", "bart"), tmp_path / "out", "--format=fp8-row"
-    report = quantctl_json(*job, *more)
+    tiny = transformers.T5Config(vocab_size=64, d_model=128, d_ff=128, num_layers=1, num_heads=2)
+    transformers.T5ForConditionalGeneration(tiny).bfloat16().save_pretrained(tmp_path / "in")
+    report = quantctl_json("quantize", tmp_path / "in", tmp_path / "out", "--format=fp8-row", *more)
     config = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]
     assert config.get("dequantize", False) == (not more)
     assert report["loaders"]["transformers"]["verdict"] == ("fails" if more else "loads")

@@ -194,7 +194,8 @@ def test_a_weight_that_overflows_its_type_is_restored_only_to_a_wider(tmp_path, 
     assert (row.get("lossless", False), row.get("overflows", False)) == (lossless, overflows)
     assert row["sqnr_db"] is None if lossless or overflows else row["sqnr_db"] > 20
     back = "dequantize", tmp_path / "out", tmp_path / "back"
-    if overflows:
+    # fp8-row's scale is rounded up to BF16.
+    if overflows or (name, dtype) == ("fp8-row", torch.bfloat16):
         assert "a.weight has values that overflow BF16" in refusal(*back)
         assert not (tmp_path / "back").exists()
         return

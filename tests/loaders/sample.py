@@ -17,7 +17,7 @@ SAMPLE = {
         ("llama", _case("nvfp4", "modelopt", ranks=2), ""),
         ("qwen3_moe", _case("fp8-block", "fp8", ranks=2), "each rank's share"),
         ("qwen3_moe", _case("fp8-tensor"), ""),
-        ("qwen3_moe+2", _case("fp8-block"), ""),
+        ("qwen3_moe+2", _case("fp8-block"), "or a layer fused with it"),
         ("qwen3_moe", _case("nvfp4", skip=(_EXPERT,)), "only a part of"),
         ("mamba2", _case("fp8-tensor", ranks=2), "on several ranks"),
         ("granitemoe", _case("nvfp4"), ""),

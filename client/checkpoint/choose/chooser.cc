@@ -185,8 +185,10 @@ Draft Chooser::Choose(const Target& target, std::span<const Reason> passing) con
     draft.layers[layer].global_scale.reset();
     if (obstacle) continue;
     obstacle = scheme ? ObstacleTo(layer, *target.dialect, scheme->format) : Reason::kSetToKeep;
-    if (obstacle == Reason::kColumns128 && scheme->format.is<Fp8Block>() && MayCastByRow(target))
-      obstacle.reset(), draft.by_row[set_of_[layer]] = true;
+    if (obstacle != Reason::kColumns128 || !scheme->format.is<Fp8Block>()) continue;
+    if (MayCastByRow(target)) obstacle.reset(), draft.by_row[set_of_[layer]] = true;
+    // DeepSeek's dialect holds a part of a block, for those who have a loader of their own.
+    if (target.audience.unguarded && target.dialect == &kDeepSeekFp8) obstacle.reset();
   }
   for (size_t set = 0; set < sets_.size(); ++set)
     draft.outcomes.push_back(Decide(set, draft, passing));

@@ -17,8 +17,7 @@ Activations InVllm(Generation gpu, const Dialect& dialect, const Layer& layer,
   }
   bool follows = IsBlackwell(gpu);
   if (format.is<MxFp8>()) {
-    constexpr int64_t kLeastSide = 128;
-    follows &= layer.routed ? gpu == kBlackwell : layer.columns >= kLeastSide;
+    follows &= layer.routed ? gpu == kBlackwell : !IsNarrowMxFp8(layer);
   } else if (format->fp8()) {
     const bool dense_blocks = format.is<Fp8Block>() && !layer.routed;
     follows = gpu >= (dense_blocks ? kHopper : kAda) &&
@@ -46,6 +45,10 @@ Activations InSglang(Generation gpu, const Dialect& dialect, const Layer& layer,
 }
 
 }  // namespace
+
+bool IsNarrowMxFp8(const Layer& layer) {
+  return layer.scheme && layer.scheme->format.is<MxFp8>() && layer.columns < 128;
+}
 
 Activations DeclaredActivations(const Scheme& scheme) {
   const Format own = scheme.format;

@@ -36,4 +36,7 @@ Activations ActivationsOf(const Server& server, const Dialect& dialect, const La
 // That changes none that has such scales already.
 bool RoundsWeightsAgain(const Server& server, const Layer& layer, DType dtype);
 
+// Whether it has too few inputs for vLLM's kernels with MXFP8 activations.
+bool IsNarrowMxFp8(const Layer& layer);
+
 }  // namespace quantd

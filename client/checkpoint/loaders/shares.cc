@@ -78,7 +78,7 @@ class Shares {
 
   void Require(int64_t size, int64_t ranks, int64_t multiple, std::string_view what) {
     if (multiple <= 1 || size % (ranks * multiple) == 0) return;
-    const bool silent = trial_.Is(Loader::kVllm) && trial_.In(kDeepSeekFp8) && what == "rows";
+    const bool silent = trial_.Is(Loader::kVllm) && trial_.In(kDeepSeekFp8) && what != "columns";
     trial_.Add(silent ? Effect::kWrongWeights : Effect::kRaises, what,
                absl::StrCat(silent ? "it puts scales on the WRONG rows" : "it raises", ", since ",
                             ranks > 1 ? "each rank's share of " : "", first_.module,

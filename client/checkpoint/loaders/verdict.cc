@@ -28,15 +28,13 @@ class ByText {
   std::vector<Group> groups_;
 };
 
-// The layers of each scheme that have the same kernels, by what a verdict calls them. The widest
-// stands for them.
+// One layer of each kind that has the same kernels, by what a verdict calls them.
 std::map<std::string, const Layer*> KindsOf(std::span<const Layer> layers) {
   std::map<std::string, const Layer*> kinds;
   for (const Layer& layer : layers) {
     if (!layer.scheme) continue;
-    const Layer*& widest =
-        kinds[absl::StrCat(layer.scheme->name(), layer.routed ? " experts" : " layers")];
-    if (widest == nullptr || layer.columns > widest->columns) widest = &layer;
+    const char* dense = IsNarrowMxFp8(layer) ? " narrow layers" : " layers";
+    kinds.emplace(absl::StrCat(layer.scheme->name(), layer.routed ? " experts" : dense), &layer);
   }
   return kinds;
 }
