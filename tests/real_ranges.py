@@ -1,7 +1,7 @@
 """real_ranges [MODEL...]: how much room the ranges that quantctl guesses leave on real models.
 
 It runs each model in transformers on prose, chat and code, and compares the largest input of each
-layer, and the largest key and value, with the range that a checkpoint made with no statistics stores.
+layer, and the largest key and value, with the range that is stored with no statistics.
 """
 
 import inspect
@@ -115,7 +115,8 @@ def main(names):
             room = {key: ranges[key] / largest[key] for key in ranges if "pooler" not in key}
             least = min(room, key=room.get)
             print(
-                f"{name}, {kind}: {len(room)} ranges, the tightest {room[least]:.2f} times what {least} reaches"
+                f"{name}, {kind}: {len(room)} ranges, "
+                f"the tightest {room[least]:.2f} times what {least} reaches"
             )
             clipped |= room[least] < 1
     return clipped

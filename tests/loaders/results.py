@@ -1,4 +1,4 @@
-"""Prints a table of what `check` and `shapes` found in a folder. It fails if any verdict was not true."""
+"""Prints a table of what `check` and `shapes` found in a folder. It fails for a false verdict."""
 
 import json
 import sys
@@ -15,7 +15,7 @@ def rows_of(work, loader):
 
 
 def is_untrue(row):
-    """Whether it does not load as quantctl said, or loads wrong weights though no flag was given."""
+    """Whether it does not load as quantctl said, or loads wrong weights with no flag given."""
     if row.get("verdict") != "loads":
         return row["kind"] == "no flag" and row["effect"] == "wrong"
     return row["effect"] != "loads" or row.get("activations", row["evidence"]) != row["evidence"]
@@ -31,7 +31,10 @@ def main(work):
     ]
     print("| BF16 | |", " | ".join(str(len({r["model"] for r in one})) for one in plain), "|")
     for target in TARGETS + RECIPES:
-        loads = [sum(r["target"] == target and r["effect"] == r.get("verdict") == "loads" for r in p) for p in plain]
+        loads = [
+            sum(r["target"] == target and r["effect"] == r.get("verdict") == "loads" for r in p)
+            for p in plain
+        ]
         print("| `{}` | `{}` |".format(*target.split()), " | ".join(map(str, loads)), "|")
     untrue = [(loader, row) for loader in LOADERS for row in rows[loader] if is_untrue(row)]
     for loader, row in untrue:

@@ -1,5 +1,6 @@
 """SGLang's own choice of kernels and `process_weights_after_loading`, on the GPU of $GENERATION."""
 
+# ruff: noqa: E402 - a stand-in must be in place before the module that uses it is imported.
 import logging
 import os
 

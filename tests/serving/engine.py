@@ -20,10 +20,16 @@ from tests.serving.forks import in_fork
 PROMPT = [10 + place * 37 % 400 for place in range(64)]
 STEPS, FORCED_TOKEN = 4, 77
 # The modules that every engine needs.
-_COMMON = """entrypoints.llm v1.worker.gpu_worker v1.worker.gpu.model_runner
-v1.attention.backends.flash_attn model_executor.layers.quantization.modelopt
-model_executor.models.qwen3_moe model_executor.models.transformers
-model_executor.layers.quantization.compressed_tensors.compressed_tensors""".split()
+_COMMON = [
+    "entrypoints.llm",
+    "v1.worker.gpu_worker",
+    "v1.worker.gpu.model_runner",
+    "v1.attention.backends.flash_attn",
+    "model_executor.layers.quantization.modelopt",
+    "model_executor.models.qwen3_moe",
+    "model_executor.models.transformers",
+    "model_executor.layers.quantization.compressed_tensors.compressed_tensors",
+]
 
 
 def _import_until_cuda_starts():
@@ -64,7 +70,7 @@ def _compile_only_what_runs():
 
 
 def _adapt():
-    """Saves time, and does without what a lean install lacks. No quantized layer's kernel changes."""
+    """Saves time, and does without what a lean install lacks. No quantized kernel changes."""
     from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
     from vllm.model_executor.models import registry
 

@@ -1,4 +1,4 @@
-"""Compares the perplexity that `evaluate --gpu` gives with that of the checkpoint as vLLM serves it.
+"""Compares the perplexity that `evaluate --gpu` gives with the one that vLLM serves.
 
 It needs a GPU, vLLM, and quantd's Python package.
 """
