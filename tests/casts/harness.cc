@@ -38,13 +38,14 @@ PlacedPart Place(Device& device, const HostCast& job, Part part) {
 testing::AssertionResult QuantizedMatches(const HostCast& job, bool transposed) {
   const Cast& cast = job.cast;
   constexpr std::array kRoundings = {"", "pow2", "bf16", "f16"};
-  const oracle::Quantized expected = oracle::Quantize(
-      NameOf(cast.kernel.format),
-      {cast.window.rows, cast.window.columns,
-       oracle::Load(TypeName(cast.kernel.dtype), job.parts[kValues])},
-      {cast.options.scale_layout == ScaleLayout::kSwizzled, transposed, cast.options.amax,
-       cast.options.global_scale, cast.options.amax_cap,
-       kRoundings[static_cast<int>(cast.options.scale_rounding)], cast.options.stochastic_seed});
+  const oracle::Quantized expected =
+      oracle::Quantize(NameOf(cast.kernel.format),
+                       {cast.window.rows, cast.window.columns,
+                        oracle::Load(TypeName(cast.kernel.dtype), job.parts[kValues])},
+                       {cast.options.scale_layout == ScaleLayout::kSwizzled, transposed,
+                        cast.options.amax, cast.options.global_scale, cast.options.amax_cap,
+                        kRoundings[static_cast<int>(cast.options.scale_rounding)],
+                        cast.options.stochastic_seed, cast.options.normal_scales});
   if (auto same = SameBytes(job.parts[transposed ? kTransposedScale : kScale], expected.scale);
       !same)
     return same << " of the scales";

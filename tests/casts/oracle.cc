@@ -192,13 +192,15 @@ int MxScale(const Layout& layout, float amax) {
                     layout.mx4() ? 252 : 254);
 }
 
-int Nvfp4Scale(const Layout& layout, const std::vector<float>& block, float g) {
+int Nvfp4Scale(const Layout& layout, const std::vector<float>& block, const Options& options,
+               float g) {
   const int start = static_cast<int>(Encode(
       "e4m3", std::max(Amax(block) / 6 / g, layout.rule == "subnormal" ? 0x1p-9F : 0x1p-6F)));
   if (layout.rule != "search") return start;
   std::vector<std::tuple<float, int, int>> ranked;
   for (int code = std::max(start - 2, 1); code <= std::min(start + 6, 126); ++code) {
     const float s = Decode("e4m3", code);
+    if (options.normal_scales && s < 0x1p-6F) continue;
     float error = 0;
     for (const float x : block) {
       const float difference =
@@ -227,7 +229,7 @@ float ChooseScale(const Layout& layout, const std::vector<float>& region, const 
     return 1 / scale;
   }
   if (layout.name == "nvfp4") {
-    *stored = std::isnan(amax) || std::isnan(g) ? 0x7F : Nvfp4Scale(layout, region, g);
+    *stored = std::isnan(amax) || std::isnan(g) ? 0x7F : Nvfp4Scale(layout, region, options, g);
     return 1 / g / Decode("e4m3", *stored);
   }
   *stored = std::isnan(amax) ? 255 : MxScale(layout, amax);

@@ -26,6 +26,7 @@ struct Options {
   // "", "pow2", "bf16" or "f16".
   std::string scale_rounding;
   std::optional<uint64_t> seed;
+  bool normal_scales = false;
 };
 
 struct Quantized {

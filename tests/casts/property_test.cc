@@ -293,6 +293,25 @@ TEST_P(CastTest, SearchesOrdinaryValuesExactly) {
     EXPECT_TRUE(MatchesOracle(Run(Quantizing(Named(name), DType::kBf16, input))));
 }
 
+// The rows fall through 20 octaves, so that many blocks start at the least normal scale.
+TEST_P(CastTest, SearchKeepsToNormalScalesIfAsked) {
+  std::mt19937_64 random(8);
+  Matrix input = Filled(160, 512, 0);
+  for (int64_t row = 0; row < input.rows; ++row) {
+    std::normal_distribution<float> normal(0, std::exp2(static_cast<float>(-row) / 8));
+    for (int64_t column = 0; column < input.columns; ++column)
+      input.at(row, column) = normal(random);
+  }
+  for (const DType dtype : kDTypes) {
+    for (const bool normal : {false, true}) {
+      const HostCast job =
+          Run(Quantizing(Named("nvfp4:search"), dtype, input, {.normal_scales = normal}));
+      EXPECT_TRUE(MatchesOracle(job));
+      EXPECT_EQ(oracle::Decode("e4m3", std::ranges::min(job.parts[kScale])) >= 0x1p-6F, normal);
+    }
+  }
+}
+
 TEST_P(CastTest, PassesTheCheckThatTheDaemonStartsWith) {
   ASSERT_OK_AND_ASSIGN(CrossCheck check, CrossCheck::Create(device()));
   EXPECT_OK(check.CompareEveryKernel());
