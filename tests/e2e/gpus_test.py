@@ -102,6 +102,34 @@ def test_inputs_that_are_no_whole_blocks_get_row_scales(tmp_path):
     assert "Marlin needs" in report["adaptations"][0]
 
 
+def test_outputs_that_are_no_whole_blocks_get_row_scales_for_ampere(tmp_path):
+    job = "quantize", llama(tmp_path, 576, 192), tmp_path / "out", "--format=fp8-block"
+    assert loads_on(quantctl_json(*job, "--for=vllm"), "vllm") == GENERATIONS[1:]
+    report = quantctl_json(*job, "--for=vllm", "--gpu=A100", "--overwrite")
+    assert loads_on(report, "vllm") == ["Ampere"]
+    assert {row["format"] for row in report["tensors"]} == {"fp8-row"}
+
+
+@pytest.mark.parametrize(
+    ("inner", "ranks", "kind", "activations"),
+    [
+        (96, 1, "layers", ["mxfp8", "mxfp8"]),
+        (96, 2, "narrow layers", ["unquantized", "unquantized"]),
+        (520, 1, "uneven layers", ["mxfp8", "unquantized"]),
+    ],
+)
+def test_activations_follow_a_rank_s_share_of_a_fused_set(
+    tmp_path, inner, ranks, kind, activations
+):
+    tensors = {f"{LAYER}.mlp.{one}_proj.weight": weight(inner, 256) for one in ("gate", "up")}
+    source = write_model(tmp_path / "in", tensors, config={"model_type": "llama"})
+    flags = "--format=mxfp8", "--for=vllm", "--gpu=B200,RTX 5090", f"--tp={ranks}"
+    gpus = quantctl_json("quantize", source, tmp_path / "out", *flags)["loaders"]["vllm"]["gpus"]
+    assert [there["activations"] for there in gpus.values()] == [
+        {f"mxfp8 {kind}": one} for one in activations
+    ]
+
+
 def test_what_an_earlier_release_promised_is_found_to_fail(tmp_path):
     def leave_activations(config):
         config["quantization_config"]["config_groups"]["group_0"]["input_activations"] = None

@@ -1,5 +1,8 @@
 #include "client/checkpoint/calibration/listing.h"
 
+#include <map>
+#include <set>
+
 #include "absl/strings/strip.h"
 #include "base/status_macros.h"
 #include "client/checkpoint/calibration/ranges.h"
@@ -46,6 +49,17 @@ Json Piece(const Step& step) {
   return piece;
 }
 
+std::vector<Layer> LayersOf(const Architecture& architecture, const Plan& plan) {
+  LayerList layers(architecture);
+  std::set<std::string_view> seen;
+  for (const Step& step : plan.steps) {
+    const TensorEntry& tensor = step.wide_output().tensor;
+    if (seen.insert(tensor.name).second)
+      layers.Add(tensor, InfoOf(architecture, tensor), std::nullopt);
+  }
+  return std::move(layers).Finish();
+}
+
 // The cast that a quantized layer's inputs get. Null for none.
 absl::StatusOr<Json> Describe(const Activations& activations, const Step& step) {
   if (!activations.format) return Json();
@@ -68,14 +82,19 @@ absl::StatusOr<Json> ListWeights(const Model& model, const std::optional<Server>
   QD_ASSIGN_OR_RETURN(const Plan plan, PlanUnquantized(model));
   const Declared declared = ReadDeclared(model).value_or(Declared{});
   const Architecture architecture(model);
-  LayerList layers(architecture);
+  const std::vector<Layer> layers = LayersOf(architecture, plan);
+  // The sizes of a fused set decide which kernel its layers get.
+  std::map<std::string, int64_t, std::less<>> fused_rows;
+  if (server) {
+    for (const Layer& layer : AsRun(View(server->engine, architecture, layers), layers, 1))
+      fused_rows[layer.module] = layer.rows;
+  }
   Json tensors = Json::object();
   for (const Step& step : plan.steps) {
     const TensorEntry& tensor = step.wide_output().tensor;
     Json& listed = tensors[tensor.name];
     if (listed.is_null()) {
       const ModuleInfo info = InfoOf(architecture, tensor);
-      layers.Add(tensor, info, std::nullopt);
       const std::string_view leaf = LeafOf(absl::StripSuffix(tensor.name, ".weight"));
       listed = {{"dtype", tensor.dtype},
                 {"shape", tensor.shape},
@@ -87,8 +106,9 @@ absl::StatusOr<Json> ListWeights(const Model& model, const std::optional<Server>
     Json& piece = listed["pieces"].emplace_back(Piece(step));
     if (step.quantized_input() == nullptr) continue;
     const Window& window = step.cast()->window;
+    const auto fused = fused_rows.find(ModuleOf(step.name));
     const Layer layer{.routed = !Text(listed["experts"]).empty(),
-                      .rows = window.rows,
+                      .rows = fused == fused_rows.end() ? window.rows : fused->second,
                       .columns = window.columns,
                       .scheme = declared.scheme_of(std::string(ModuleOf(step.name)))};
     const Activations activations = server ? ActivationsOf(*server, *declared.dialect, layer)
@@ -98,7 +118,7 @@ absl::StatusOr<Json> ListWeights(const Model& model, const std::optional<Server>
       piece["cast_again"] = true;
   }
   Json caches = Json::object();
-  for (const std::string& module : CachingModules(model, std::move(layers).Finish())) {
+  for (const std::string& module : CachingModules(model, layers)) {
     Json& scales = caches[module] = Json::array();
     for (size_t side = 0; side < 2 && declared.kv_cache; ++side)
       scales.push_back(

@@ -5,6 +5,10 @@ namespace {
 
 using enum Generation;
 
+// What FlashInfer's MXFP8 kernels turn down in vLLM: these everywhere, and those on RTX Blackwell.
+bool IsNarrow(const Layer& layer) { return layer.rows < 128 || layer.columns < 128; }
+bool IsUneven(const Layer& layer) { return layer.rows % 32 != 0; }
+
 // The lists of kernels in model_executor/kernels/linear and layers/fused_moe/oracle. Where none
 // takes the activations that are declared, Marlin or Humming runs the weights alone.
 Activations InVllm(Generation gpu, const Dialect& dialect, const Layer& layer,
@@ -17,7 +21,8 @@ Activations InVllm(Generation gpu, const Dialect& dialect, const Layer& layer,
   }
   bool follows = IsBlackwell(gpu);
   if (format.is<MxFp8>()) {
-    follows &= layer.routed ? gpu == kBlackwell : !IsNarrowMxFp8(layer);
+    follows &= layer.routed ? gpu == kBlackwell
+                            : !IsNarrow(layer) && (gpu == kBlackwell || !IsUneven(layer));
   } else if (format->fp8()) {
     const bool dense_blocks = format.is<Fp8Block>() && !layer.routed;
     follows = gpu >= (dense_blocks ? kHopper : kAda) &&
@@ -46,8 +51,11 @@ Activations InSglang(Generation gpu, const Dialect& dialect, const Layer& layer,
 
 }  // namespace
 
-bool IsNarrowMxFp8(const Layer& layer) {
-  return layer.scheme && layer.scheme->format.is<MxFp8>() && layer.columns < 128;
+std::string_view KindOf(const Layer& layer) {
+  if (layer.routed) return "experts";
+  if (!layer.scheme.value().format.is<MxFp8>()) return "layers";
+  if (IsNarrow(layer)) return "narrow layers";
+  return IsUneven(layer) ? "uneven layers" : "layers";
 }
 
 Activations DeclaredActivations(const Scheme& scheme) {

@@ -29,14 +29,15 @@ struct Server {
 };
 
 Activations DeclaredActivations(const Scheme& scheme);
-// `layer` has a scheme.
+
+// The rest take a layer that has a scheme, with the sizes that AsRun gives it.
 Activations ActivationsOf(const Server& server, const Dialect& dialect, const Layer& layer);
 
 // Whether DeepGEMM runs it, and so casts its weights again, under scales that are powers of two.
 // That changes none that has such scales already.
 bool RoundsWeightsAgain(const Server& server, const Layer& layer, DType dtype);
 
-// Whether it has too few inputs for vLLM's kernels with MXFP8 activations.
-bool IsNarrowMxFp8(const Layer& layer);
+// A name for the layers of its scheme that get the same activations everywhere, as "experts".
+std::string_view KindOf(const Layer& layer);
 
 }  // namespace quantd

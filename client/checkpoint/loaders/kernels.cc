@@ -19,11 +19,8 @@ class Kernels {
         first_(trial.layers[built.members[0]]),
         scheme_(scheme),
         format_(scheme.format),
-        gpu_(trial.gpu.value()),
-        columns_(first_.columns) {
-    for (const size_t member : built.members) rows_ += trial.layers[member].rows;
-    if (built.split != Split::kNothing)
-      (built.split == Split::kColumns ? columns_ : rows_) /= trial.ranks;
+        gpu_(trial.gpu.value()) {
+    std::tie(rows_, columns_) = built.Share(trial.layers, trial.ranks);
   }
 
   void Check() {
@@ -46,6 +43,10 @@ class Kernels {
     // For other sizes, cutlass_scaled_mm calls a kernel that knows no blocks.
     if (format_.is<Fp8Block>() && !WeightsAlone())
       Require(rows_ % 16 == 0, "FP8 in blocks needs rows in multiples of 16");
+    // CompressedTensorsW8A16Fp8 takes Humming, whose schema has no scales for a part of a block.
+    if (format_.is<Fp8Block>() && gpu_ == kAmpere && trial_.In(kCompressedTensors))
+      Require(rows_ % kLargeTile == 0,
+              "Humming needs FP8 in blocks to have rows in multiples of 128");
     // FlashInferCuteDslNvFp4W4A16LinearKernel.
     if (gpu_ == kBlackwell && format_.is<NvFp4>() && !scheme_.w4a4() && trial_.dtype == DType::kF16)
       NeedsBf16();
@@ -136,7 +137,7 @@ class Kernels {
   const Format format_;
   const Generation gpu_;
   // Of experts: one's inner size, and the size of its input.
-  int64_t rows_ = 0, columns_;
+  int64_t rows_ = 0, columns_ = 0;
 };
 
 }  // namespace

@@ -32,9 +32,7 @@ class ByText {
 std::map<std::string, const Layer*> KindsOf(std::span<const Layer> layers) {
   std::map<std::string, const Layer*> kinds;
   for (const Layer& layer : layers) {
-    if (!layer.scheme) continue;
-    const char* dense = IsNarrowMxFp8(layer) ? " narrow layers" : " layers";
-    kinds.emplace(absl::StrCat(layer.scheme->name(), layer.routed ? " experts" : dense), &layer);
+    if (layer.scheme) kinds.emplace(absl::StrCat(layer.scheme->name(), " ", KindOf(layer)), &layer);
   }
   return kinds;
 }
@@ -96,7 +94,8 @@ Verdict Verdict::Of(const Subject& subject, const View& view) {
     verdict.silent = IsSilent(faults);
   }
   if (subject.declared == nullptr || view.loader == Loader::kTransformers) return verdict;
-  const std::map<std::string, const Layer*> kinds = KindsOf(subject.layers);
+  const std::vector<Layer> run = AsRun(view, subject.layers, subject.ranks);
+  const std::map<std::string, const Layer*> kinds = KindsOf(run);
   for (const auto& [kind, layer] : kinds)
     verdict.declared[kind] = DeclaredActivations(layer->scheme.value());
   Subject all = subject;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <tuple>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
@@ -126,6 +127,13 @@ absl::StatusOr<std::vector<Loader>> ParseLoaders(std::span<const std::string> na
   return std::vector(loaders.begin(), loaders.end());
 }
 
+std::pair<int64_t, int64_t> Built::Share(std::span<const Layer> layers, int64_t ranks) const {
+  int64_t rows = 0, columns = layers[members[0]].columns;
+  for (const size_t member : members) rows += layers[member].rows;
+  if (split != Split::kNothing) (split == Split::kColumns ? columns : rows) /= ranks;
+  return {rows, columns};
+}
+
 View::View(Loader loader, const Architecture& architecture, std::span<const Layer> layers)
     : loader(loader) {
   const Json& record = TableOf(loader)[architecture.table_types().front()];
@@ -152,6 +160,15 @@ View::View(Loader loader, const Architecture& architecture, std::span<const Laye
         built.push_back(Instance(*row, layers[i].module, std::move(members)));
     }
   }
+}
+
+std::vector<Layer> AsRun(const View& view, std::span<const Layer> layers, int64_t ranks) {
+  std::vector<Layer> run(layers.begin(), layers.end());
+  for (const Built& built : view.built) {
+    for (const size_t member : built.members)
+      std::tie(run[member].rows, run[member].columns) = built.Share(layers, ranks);
+  }
+  return run;
 }
 
 std::vector<View> ViewsOf(const Architecture& architecture, std::span<const Layer> layers) {

@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -41,6 +42,9 @@ struct Built {
   Split split = Split::kNothing;
   // How many matrices it runs as one. One stored tensor may hold several.
   int64_t pieces = 1;
+
+  // The rows and the columns that one rank holds. It must have members.
+  std::pair<int64_t, int64_t> Share(std::span<const Layer> layers, int64_t ranks) const;
 };
 
 struct View {
@@ -63,6 +67,9 @@ struct View {
   // Whether it finds a layer in a compressed-tensors config only by its name, and not as "Linear".
   bool needs_names;
 };
+
+// The layers, each with the sizes that the loader's kernel sees: one rank's share of its fused set.
+std::vector<Layer> AsRun(const View& view, std::span<const Layer> layers, int64_t ranks);
 
 // In the order of kLoaders.
 std::vector<View> ViewsOf(const Architecture& architecture, std::span<const Layer> layers);
