@@ -25,7 +25,7 @@ _MOST_APART, _WINDOW = 0.01, 1024
 
 def _windows(options):
     """Those that `evaluate` runs."""
-    from quantd._model import tokens
+    from quantd._model.data import tokens
 
     request = types.SimpleNamespace(trust_remote_code=False, text_name=options.text.name)
     return tokens.text_windows(request, str(options.model), options.text, options.tokens, _WINDOW)

@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from quantd._errors import InvalidArgumentError
-from quantd._model import lockstep, tokens
+from quantd._model import lockstep
+from quantd._model.data import tokens
 from quantd._model.layered import LayeredModel, Matrix, device_for, name_of
 from quantd._model.moments import Moments, sampling_step
 from quantd._model.request import Request, say

@@ -8,7 +8,8 @@ import torch
 
 from quantd import ops
 from quantd._errors import InvalidArgumentError
-from quantd._model import lockstep, tokens
+from quantd._model import lockstep
+from quantd._model.data import tokens
 from quantd._model.layered import LayeredModel, Matrix, device_for, name_of
 from quantd._model.request import Listing, Request, say
 
@@ -81,7 +82,7 @@ def _windows(request: Request, config: Any) -> tuple[list[list[int]], str]:
     if request.text_name:
         path, name = Path(request.text), Path(request.text_name).name
     elif tokens.has_tokenizer(folder):
-        path, name = Path(__file__).with_name("sample.txt"), "quantd's model-written sample"
+        path, name = Path(tokens.__file__).with_name("sample.txt"), "quantd's model-written sample"
     else:
         say(warning="the original has no tokenizer, so random ids stand in for text")
         return tokens.random_windows(config, count, window, seed=1), "random ids"

@@ -1,0 +1,1 @@
+"""From the data that a user names to the tokens that a model runs."""
