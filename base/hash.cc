@@ -32,12 +32,17 @@ std::string Digest(std::string_view text) { return Hex(XXH3_128bits(text.data(),
 
 absl::StatusOr<std::string> Digest(const File& file) {
   QD_ASSIGN_OR_RETURN(const int64_t size, file.Size());
+  return Digest(file, 0, size);
+}
+
+absl::StatusOr<std::string> Digest(const File& file, int64_t offset, int64_t size) {
   XXH3_state_t state{};
   XXH3_128bits_reset(&state);
-  std::vector<char> piece(std::min<int64_t>(size, 1 << 20));
+  // A local piece stays in the processor's cache, and a remote one is worth a request.
+  std::vector<char> piece(std::min<int64_t>(size, file.remote() == nullptr ? 256 << 10 : 16 << 20));
   for (int64_t done = 0; done < size; done += std::ssize(piece)) {
     const int64_t bytes = std::min(std::ssize(piece), size - done);
-    QD_RETURN_IF_ERROR(file.Read(done, bytes, piece.data()));
+    QD_RETURN_IF_ERROR(file.Read(offset + done, bytes, piece.data()));
     XXH3_128bits_update(&state, piece.data(), bytes);
   }
   return Hex(XXH3_128bits_digest(&state));

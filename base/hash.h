@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
@@ -19,6 +20,11 @@ uint64_t Checksum(std::initializer_list<absl::Cord> parts);
 std::string Digest(std::string_view text);
 // The same, of a file's content.
 absl::StatusOr<std::string> Digest(const File& file);
+absl::StatusOr<std::string> Digest(const File& file, int64_t offset, int64_t size);
+template <class Number>
+std::string DigestOf(const std::vector<Number>& numbers) {
+  return Digest({reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(Number)});
+}
 
 // Of a file's size, of 256 pieces that are evenly spread from its start, and of one at its end.
 // That is all of a file of up to 256 pieces.

@@ -21,7 +21,7 @@ from tests.support.programs import ROOT, quantctl
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
 MODELS += ["ibm-granite/granite-3.1-1b-a400m-instruct", "google/flan-t5-small"]
 MODELS += ["sentence-transformers/all-MiniLM-L6-v2"]
-_PROSE = (ROOT / "client/python/src/quantd/_model/sample.txt").read_text()
+_PROSE = (ROOT / "client/python/src/quantd/_model/data/sample.txt").read_text()
 _CHAT = [
     {"role": "user", "content": "What is 17 times 23?"},
     {"role": "assistant", "content": "391."},

@@ -40,7 +40,8 @@ read -ra files <<<"LICENSE NOTICE ${PACKAGE_FILES:-}"
 cp --dereference --parents "${files[@]}" "$root"
 install -D -m 644 kernels/c/quantd.h "$root/include/quantd.h"
 install -D -m 644 -t "$root/python/quantd" client/python/src/quantd/*.{py,binpb,typed}
-install -D -m 644 -t "$root/python/quantd/_model" client/python/src/quantd/_model/*.{py,txt}
+install -D -m 644 -t "$root/python/quantd/_model" client/python/src/quantd/_model/*.py
+install -D -m 644 -t "$root/python/quantd/_model/data" client/python/src/quantd/_model/data/*.{py,txt}
 add client/python/src/quantd/libquantd_ops.so "$root/lib/libquantd_ops.so"
 ln -s ../../lib/libquantd_ops.so "$root/python/quantd"
 chmod -R u+w "$root"

@@ -73,9 +73,12 @@ class Flags {
   }
 
   const Flags& Running(const std::string& otherwise) const {
-    return Add("text", "FILE",
-               "Plain text, or JSON Lines with `text` or chat `messages`. The default is " +
+    return Add("text", "DATA",
+               "Texts or chats: a file (text, JSON, CSV, Parquet), a folder or a Hugging Face dataset's id. The default is " +
                    otherwise)
+        .Add("split", "NAME", "The split of that folder or dataset")
+        .Add("subset", "NAME", "Its subset, if it has several")
+        .Add("column", "NAME", "The field that holds each record's text or chat, if it has no usual name")
         .Add("tokens", "N", "How many tokens to run, at most")
         .Add("trust_remote_code", "", "Runs the code in the model's own folder");
   }
@@ -125,7 +128,7 @@ void AddQuantize(const AddCommand& add, v1::JobSpec& spec) {
            "compressed-tensors (the default), fp8 (DeepSeek's, for fp8-block), modelopt (for NVFP4 "
            "and the recipes) or mxfp4 (gpt-oss's)")
       .Add("statistics", "FILE", "What `calibrate` wrote. It lessens the error of four-bit weights")
-      .Add("calibrate", "", "Runs `calibrate` first. The next three flags need it")
+      .Add("calibrate", "", "Runs `calibrate` first. The next six flags need it")
       .Running("random tokens")
       .Add("min_sqnr", "DB",
            "Measures first, and leaves each tensor that falls below this unquantized, with its "

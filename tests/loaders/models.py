@@ -159,10 +159,10 @@ RELEASED_TENSORS = DRAFTS | {
 }
 
 
-def save(model_type, config, folder, most_parameters=50_000_000):
+def save(model_type, config, folder, most_parameters=50_000_000, class_name=None):
     """Matrices differ in size, so that one which is given its neighbour's scale is far off."""
     torch.manual_seed(zlib.crc32(model_type.encode()))
-    model_class = getattr(transformers, CLASSES[model_type])
+    model_class = getattr(transformers, class_name or CLASSES[model_type])
     with torch.device("meta"):
         size = sum(parameter.numel() for parameter in model_class(config).parameters())
     if size > most_parameters:

@@ -27,7 +27,7 @@ QUANTCTL = program("client/quantctl")
 def quantctl(*arguments, code=0, timeout=600, **options):
     command = [QUANTCTL, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
-    assert result.returncode == code, result.stderr
+    assert code in (None, result.returncode), result.stderr
     return result
 
 

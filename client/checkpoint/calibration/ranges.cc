@@ -38,7 +38,8 @@ std::optional<float> Ranges::KvScale(std::string_view module, size_t side) const
   // MLA caches the input of this projection, beside a part of the keys, under one scale.
   if (const float latent = statistics_->Amax(absl::StrCat(module, ".kv_b_proj")); latent > 0)
     amax = std::max(latent, statistics_->KvAmax(module, 0));
-  return std::isnormal(amax) ? std::optional(kHeadroom * amax / E4M3::kLargest) : std::nullopt;
+  const float scale = kHeadroom * amax / E4M3::kLargest;
+  return std::isnormal(scale) ? std::optional(scale) : std::nullopt;
 }
 
 }  // namespace quantd

@@ -3,50 +3,40 @@
 #include <algorithm>
 #include <cmath>
 
+#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "base/hash.h"
 #include "base/status_macros.h"
+#include "base/thread_pool.h"
 #include "client/checkpoint/model/names.h"
 #include "client/job.h"
 
 namespace quantd {
 namespace {
 
-constexpr int kVersion = 1;
-constexpr int64_t kSampledTensors = 128, kSampledValues = 1024;
-
-template <class Number>
-std::string DigestOf(const std::vector<Number>& numbers) {
-  return Digest({reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(Number)});
-}
-
-// Empty if the tensor is quantized, or not there.
-absl::StatusOr<std::string> Sample(const SourceTensor& tensor) {
-  if (!tensor || !WideType(tensor->dtype) || tensor->name.ends_with("scale") ||
-      tensor->name.ends_with("scale_inv") || tensor->name.ends_with("scale_2"))
-    return "";
-  TensorEntry start = *tensor.entry;
-  start.bytes = std::min(start.bytes, kSampledValues * SizeOf(*WideType(start.dtype)));
-  QD_ASSIGN_OR_RETURN(const std::vector<float> values,
-                      SourceTensor{tensor.shard, &start}.ReadFloats());
-  return DigestOf(values).substr(0, 16);
-}
+// The square of a range, with its headroom, must be a number in F32.
+constexpr float kLargestAmax = 1e18F;
+constexpr int64_t kShortestWindow = 32;
+constexpr int kMostReaders = 16;
 
 }  // namespace
 
-absl::StatusOr<Json> IdentityOf(const Model& model) {
-  // In the order of their hashes, which favours no kind of tensor.
-  std::map<std::string, const SourceTensor*> shuffled;
-  for (const auto& [name, tensor] : model.tensors) {
-    if (ExpertsOf(name).empty()) shuffled[Digest(name)] = &tensor;
+std::string DescribeOrigin(const Json& origin, std::string (*show)(std::string_view)) {
+  const Json& data = Member(origin, "data");
+  std::vector<std::string> facts;
+  for (const char* key : {"subset", "split", "commit"}) {
+    if (Member(data, key).is_string()) facts.push_back(absl::StrCat(key, " ", show(Text(data[key]))));
   }
-  Json samples = Json::object();
-  for (const auto& [hash, tensor] : shuffled) {
-    QD_ASSIGN_OR_RETURN(const std::string sample, Sample(*tensor));
-    if (!sample.empty()) samples[(*tensor)->name] = sample;
-    if (std::ssize(samples) == kSampledTensors) break;
+  for (const Json& column : Member(data, "columns")) {
+    if (column != "text") facts.push_back("column " + show(Text(column)));
   }
-  return Json{{"model_type", Text(Member(model.config, "model_type"))}, {"samples", samples}};
+  if (const int64_t read = Count(Member(data, "files_read")); read != Count(Member(data, "files")))
+    facts.push_back(absl::StrCat(read, " of its ", Count(Member(data, "files")), " files"));
+  if (const int64_t count = Count(Member(data, "with_images")); count > 0)
+    facts.push_back(absl::StrCat(count, count == 1 ? " record" : " records", " with images"));
+  return absl::StrCat(Count(Member(origin, "tokens")), " tokens of ",
+                      show(Text(Member(origin, "text"))),
+                      facts.empty() ? "" : absl::StrCat(" (", absl::StrJoin(facts, ", "), ")"));
 }
 
 absl::StatusOr<InputStatistics> Read(const StatisticsInput& input) {
@@ -70,54 +60,67 @@ absl::StatusOr<Statistics> Statistics::Open(Model file, const Model& model) {
     return Invalid(path.native(), " is not a file that `quantctl calibrate` wrote");
   QD_ASSIGN_OR_RETURN(self.about_,
                       About(path.native(), ParseJsonObject(metadata.at(kStatisticsKey))));
-  if (Count(Member(self.about_, "version")) != kVersion) {
+  if (self.version() < 1 || self.version() > kStatisticsVersion) {
     return Invalid(path.native(), " has statistics of version ",
-                   Member(self.about_, "version").dump(), ", and this quantctl reads version ",
-                   kVersion);
+                   Member(self.about_, "version").dump(), ", and this quantctl reads up to version ",
+                   kStatisticsVersion);
   }
-  QD_RETURN_IF_ERROR(About(path.native(), self.CheckIdentity(model)));
+  QD_RETURN_IF_ERROR(About(path.native(), CheckOutline(self.about_, model)));
   QD_RETURN_IF_ERROR(About(path.native(), self.Index()));
   return self;
 }
 
-absl::Status Statistics::CheckIdentity(const Model& model) const {
-  const auto another = [&](const auto&... why) {
-    return Invalid("these are the statistics of another model, ", Text(Member(about_, "source")),
-                   ": ", why...);
-  };
-  const Json& identity = Member(about_, "identity");
-  if (const std::string type = Text(Member(identity, "model_type"));
-      type != Text(Member(model.config, "model_type")))
-    return another("its model_type is \"", type, "\"");
-  bool compared = false;
-  for (const auto& [name, expected] : Member(identity, "samples").items()) {
-    QD_ASSIGN_OR_RETURN(const std::string sample, Sample(model.Find(name)));
-    if (!sample.empty() && sample != Text(expected)) return another("its ", name, " differs");
-    compared |= !sample.empty();
-  }
-  return compared ? absl::OkStatus() : another("they have no tensor in common");
+absl::Status Statistics::CheckWeights(const Model& model, const std::set<std::string>& names,
+                                      const GoOnOrStop& go_on) const {
+  const absl::Status status = quantd::CheckWeights(about_, model, names, go_on);
+  return absl::IsInvalidArgument(status) ? About(file_.path.native(), status) : status;
+}
+
+Json Statistics::Origin() const {
+  Json origin = {{"text", Member(about_, "text")}, {"tokens", Member(about_, "tokens")}};
+  if (about_.contains("data")) origin["data"] = about_["data"];
+  return origin;
+}
+
+// Version 1 gave some models' last layers only each sequence's last token. Their ranges would clip.
+absl::StatusOr<bool> Statistics::SawTooFew(std::string_view key) const {
+  const SourceTensor count = file_.Find(absl::StrCat(key, "/tokens"));
+  int64_t tokens = 0;
+  if (version() > 1 || !ExpertsOf(key).empty() || !count || count->bytes != sizeof(tokens))
+    return false;
+  QD_RETURN_IF_ERROR(count.shard->file.Read(count->offset, sizeof(tokens), &tokens));
+  return tokens * kShortestWindow <= Count(Member(about_, "tokens"));
 }
 
 absl::Status Statistics::Index() {
   for (const auto& [name, tensor] : file_.tensors) {
     std::string_view key = name;
-    if (absl::ConsumeSuffix(&key, "/amax")) {
-      QD_ASSIGN_OR_RETURN(const std::vector<float> values, tensor.ReadFloats());
-      if (values.size() != 1 || !std::isfinite(values[0]) || values[0] < 0)
-        return Invalid("tensor ", name, " is NaN, infinite, negative or not one number");
-      float& amax =
-          amaxes_[ExpertsOf(key).empty() ? std::string(key)
-                                         : absl::StrCat(ExpertsOf(key), ".", LeafOf(key))];
-      amax = std::max(amax, values[0]);
-    } else if (absl::ConsumeSuffix(&key, "/mean_squares")) {
-      StatisticsInput input{tensor, file_.Find(absl::StrCat(key, "/low_rank"))};
-      QD_ASSIGN_OR_RETURN(const InputStatistics values, Read(input));
-      QD_RETURN_IF_ERROR(About(key, values.Check(std::ssize(values.mean_squares))));
-      input.digest = DigestOf(values.mean_squares) + DigestOf(values.low_rank);
-      inputs_.emplace(key, std::move(input));
+    if (!absl::ConsumeSuffix(&key, "/amax") && !absl::ConsumeSuffix(&key, "/mean_squares")) continue;
+    QD_ASSIGN_OR_RETURN(const bool unsound, SawTooFew(key));
+    if (unsound) continue;
+    if (!name.ends_with("/amax")) {
+      inputs_.emplace(key, StatisticsInput{tensor, file_.Find(absl::StrCat(key, "/low_rank"))});
+      continue;
     }
+    QD_ASSIGN_OR_RETURN(const std::vector<float> values, tensor.ReadFloats());
+    if (values.size() != 1 || !std::isfinite(values[0]) || values[0] < 0)
+      return Invalid("tensor ", name, " is NaN, infinite, negative or not one number");
+    if (values[0] > kLargestAmax)
+      return Invalid("tensor ", name, " is ", values[0], ", which no scale can make room for");
+    float& amax = amaxes_[ExpertsOf(key).empty() ? std::string(key)
+                                                 : absl::StrCat(ExpertsOf(key), ".", LeafOf(key))];
+    amax = std::max(amax, values[0]);
   }
-  return absl::OkStatus();
+  std::vector<std::pair<const std::string, StatisticsInput>*> each;
+  each.reserve(inputs_.size());
+  for (auto& entry : inputs_) each.push_back(&entry);
+  return ThreadPool(std::min(AvailableCores(), kMostReaders))
+      .ForUntilError(std::ssize(each), [&](int64_t i) -> absl::Status {
+        auto& [key, input] = *each[i];
+        QD_ASSIGN_OR_RETURN(const InputStatistics values, Read(input));
+        input.digest = DigestOf(values.mean_squares) + DigestOf(values.low_rank);
+        return About(key, values.Check(std::ssize(values.mean_squares)));
+      });
 }
 
 std::string Statistics::KeyOf(std::string_view module) const {

@@ -6,24 +6,33 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "client/checkpoint/calibration/identity.h"
 #include "client/checkpoint/steps/step.h"
 #include "kernels/statistics.h"
 
 namespace quantd {
 
-// Samples of a model's weights, by which its statistics are known to be its own.
-absl::StatusOr<Json> IdentityOf(const Model& model);
+inline constexpr int kStatisticsVersion = 2;
 
 absl::StatusOr<InputStatistics> Read(const StatisticsInput& input);
 
+// As "512 tokens of chats.jsonl (split train)", from what has an Origin's members. `show` gets each
+// name that a user chose.
+std::string DescribeOrigin(const Json& origin, std::string (*show)(std::string_view));
+
 class Statistics {
  public:
-  // Refuses those of another model, and any with a number that no inputs can give.
+  // Refuses any with a number that no inputs can give, and those of another model as far as its
+  // headers and config tell. CheckWeights does the rest.
   static absl::StatusOr<Statistics> Open(Model file, const Model& model);
+  absl::Status CheckWeights(const Model& model, const std::set<std::string>& names,
+                            const GoOnOrStop& go_on) const;
 
-  // What they were gathered on: a file's name, or "random ids".
-  std::string text() const { return Text(Member(about_, "text")); }
-  int64_t tokens() const { return Count(Member(about_, "tokens")); }
+  int64_t version() const { return Count(Member(about_, "version")); }
+  // What they were gathered on: its `text`, its `tokens`, and from version 2 its `data`.
+  Json Origin() const;
+  // Empty unless they were gathered for a quantize.
+  std::string job() const { return Text(Member(about_, "job")); }
 
   // Of the inputs of a linear layer, or of one expert's matrix. Absent if it saw too few tokens.
   absl::StatusOr<std::optional<StatisticsInput>> Of(std::string_view module, int64_t columns) const;
@@ -32,7 +41,7 @@ class Statistics {
   float KvAmax(std::string_view module, size_t side) const;
 
  private:
-  absl::Status CheckIdentity(const Model& model) const;
+  absl::StatusOr<bool> SawTooFew(std::string_view key) const;
   absl::Status Index();
   std::string KeyOf(std::string_view module) const;
 

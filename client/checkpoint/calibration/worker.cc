@@ -1,9 +1,6 @@
 #include "client/checkpoint/calibration/worker.h"
 
-#include <unistd.h>
-
-#include <cerrno>
-#include <fstream>
+#include <list>
 
 #include "absl/strings/str_replace.h"
 #include "base/program.h"
@@ -17,8 +14,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Of a corpus, only as much is read as could be needed.
-constexpr int64_t kLeastTextBytes = 64 << 20, kTextBytesOfAToken = 64;
 constexpr int64_t kProgressSteps = 1'000'000;
 constexpr std::string_view kNeeds =
     "running a model needs Python with PyTorch, transformers and the quantd package: pip install "
@@ -45,34 +40,17 @@ absl::StatusOr<Subprocess> StartPython(const fs::path& request) {
   return pinned.ok() ? std::move(pinned) : start("python3");
 }
 
-// As UTF-8, in a file with no name, so that nothing of it is left however the job ends.
-absl::StatusOr<File> CopyText(const ModelRun& run) {
-  if (run.text.empty()) return File();
-  std::ifstream stream(run.text, std::ios::binary);
-  std::string bytes(kLeastTextBytes + kTextBytesOfAToken * run.tokens, '\0');
-  if (!stream || stream.read(bytes.data(), std::ssize(bytes)).bad())
-    return ErrnoStatus(errno, run.text);
-  bytes.resize(stream.gcount());
-  std::string text = DecodeText(bytes);
-  if (const size_t end = text.rfind('\n'); !stream.eof() && end != std::string::npos)
-    text.resize(end);
-  QD_ASSIGN_OR_RETURN(File file, File::CreateTemporary());
-  QD_RETURN_IF_ERROR(file.Write(0, std::ssize(text), text.data()));
-  return file;
-}
-
 // One run of the worker, with a folder for its files. It removes that itself if this process dies.
 struct Worker {
   static absl::StatusOr<Worker> Prepare(const ModelRun& run, Observer& observer) {
-    QD_ASSIGN_OR_RETURN(File text, CopyText(run));
     QD_ASSIGN_OR_RETURN(auto folder, TemporaryFolder::Create());
-    return Worker{run, observer, std::move(text), std::move(folder)};
+    return Worker{run, observer, std::move(folder)};
   }
 
   // The worker reads files itself, so a remote model is first copied into the folder.
-  absl::StatusOr<Json> List(const Model& model, const std::optional<Server>& server = {}) {
-    QD_ASSIGN_OR_RETURN(Json listing, ListWeights(model, server));
-    if (model.shards[0]->file.remote() == nullptr) return listing;
+  absl::StatusOr<const Model*> Local(const Model& model) {
+    if (model.shards[0]->file.remote() == nullptr) return &model;
+    QD_RETURN_IF_ERROR(ListWeights(model, std::nullopt).status());
     const fs::path copy = folder->path() / absl::StrCat("model", addresses.size());
     addresses.emplace_back(copy, model.path);
     std::vector<std::string> names = {std::string(kConfigName)};
@@ -86,17 +64,18 @@ struct Worker {
       QD_ASSIGN_OR_RETURN(const File to, File::Create(copy / name));
       QD_RETURN_IF_ERROR(CopyFile(from, to, [&] { return GoOn(observer); }));
     }
-    QD_ASSIGN_OR_RETURN(const Model local, Model::Open(copy));
-    return ListWeights(local, server);
+    QD_ASSIGN_OR_RETURN(Model local, Model::Open(copy));
+    return &copies.emplace_back(std::move(local));
+  }
+
+  absl::StatusOr<Json> List(const Model& model, const std::optional<Server>& server = {}) {
+    QD_ASSIGN_OR_RETURN(const Model* const local, Local(model));
+    return ListWeights(*local, server);
   }
 
   absl::StatusOr<Json> Run(v1::JobStage::Kind stage, Json request) const {
-    request.update({{"work", folder->path()},
-                    {"tokens", run.tokens},
-                    {"text", absl::StrCat("/proc/", getpid(), "/fd/", text.descriptor())},
-                    {"text_name", run.text},
-                    {"trust_remote_code", run.trust_remote_code},
-                    {"on_cpu", run.on_cpu}});
+    request.update(run.AsJson());
+    request.update({{"work", folder->path()}, {"on_cpu", run.on_cpu}});
     QD_RETURN_IF_ERROR(ReplaceFile(folder->path() / "request.json", Dump(request)));
     absl::StatusOr<Subprocess> python = StartPython(folder->path() / "request.json");
     if (!python.ok()) return Invalid(python.status().message(), "; ", kNeeds);
@@ -113,6 +92,7 @@ struct Worker {
     QD_RETURN_IF_ERROR(GoOn(observer));
     const int code = python->Wait();
     if (last.contains("refusal")) return Invalid(Said(last["refusal"]));
+    if (last.contains("failure")) return absl::InternalError(Said(last["failure"]));
     if (code == 0 && last.contains("result")) return last["result"];
     if (last.is_null()) return Invalid(kNeeds);
     return absl::InternalError(absl::StrCat("the model's run ended with code ", code));
@@ -124,10 +104,10 @@ struct Worker {
 
   const ModelRun& run;
   Observer& observer;
-  File text;
   std::unique_ptr<TemporaryFolder> folder;
   // Each copy's path, and its model's address.
   std::vector<std::pair<std::string, std::string>> addresses;
+  std::list<Model> copies;
 };
 
 // With no part of the path that leads to it.
@@ -140,17 +120,26 @@ std::string NameOf(const Model& model) {
 
 }  // namespace
 
-absl::StatusOr<Calibration> Calibrate(const ModelRun& run, const Model& model, Observer& observer) {
+Json ModelRun::AsJson() const {
+  return {{"text", text},     {"split", split},   {"subset", subset},
+          {"column", column}, {"tokens", tokens}, {"trust_remote_code", trust_remote_code}};
+}
+
+absl::StatusOr<Calibration> Calibrate(const ModelRun& run, const Model& model, Observer& observer,
+                                      const std::string& job) {
   QD_ASSIGN_OR_RETURN(Worker worker, Worker::Prepare(run, observer));
-  QD_ASSIGN_OR_RETURN(const Json listing, worker.List(model));
-  QD_ASSIGN_OR_RETURN(const Json identity, IdentityOf(model));
+  QD_ASSIGN_OR_RETURN(const Model* const local, worker.Local(model));
+  QD_ASSIGN_OR_RETURN(const Json listing, worker.List(*local));
+  QD_ASSIGN_OR_RETURN(const Json identity, IdentityOf(*local, [&] { return GoOn(observer); }));
+  Json own = {{"version", kStatisticsVersion}, {"source", NameOf(model)}, {"identity", identity}};
+  if (!job.empty()) own["job"] = job;
   const fs::path statistics = worker.folder->path() / "statistics.safetensors";
   QD_ASSIGN_OR_RETURN(Json about,
                       worker.Run(v1::JobStage::KIND_CALIBRATE, {{"command", "calibrate"},
                                                                 {"model", listing},
-                                                                {"identity", identity},
-                                                                {"source", NameOf(model)},
+                                                                {"about", own},
                                                                 {"statistics", statistics}}));
+  for (const auto& shard : local->shards) QD_RETURN_IF_ERROR(shard->CheckUnchanged());
   QD_ASSIGN_OR_RETURN(File file, File::OpenToRead(statistics));
   return Calibration{std::move(file), std::move(about)};
 }

@@ -12,17 +12,19 @@
 namespace quantd {
 
 struct ModelRun {
-  // A file. Empty for the worker's own choice.
-  std::string text;
-  // Zero for the default.
+  // The flags of these names. Each is empty or zero if it was not given.
+  std::string text, split, subset, column;
   int64_t tokens = 0;
   bool trust_remote_code = false, on_cpu = false;
 
-  // From any spec that has the first three.
+  // From any spec that has those flags.
   template <class Spec>
   static ModelRun Of(const Spec& spec, bool on_cpu) {
-    return {spec.text(), spec.tokens(), spec.trust_remote_code(), on_cpu};
+    return {spec.text(),   spec.split(), spec.subset(), spec.column(),
+            spec.tokens(), spec.trust_remote_code(), on_cpu};
   }
+  // The flags.
+  Json AsJson() const;
 };
 
 struct Calibration {
@@ -32,7 +34,9 @@ struct Calibration {
   Json about;
 };
 
-absl::StatusOr<Calibration> Calibrate(const ModelRun& run, const Model& model, Observer& observer);
+// Any `job` goes into the file, by which a rerun knows it for its own.
+absl::StatusOr<Calibration> Calibrate(const ModelRun& run, const Model& model, Observer& observer,
+                                      const std::string& job = "");
 
 // How far the predictions of `model` are from those of `original`. Its layers get the activations
 // that `server` gives them, or with none, those that the config declares.

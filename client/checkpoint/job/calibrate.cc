@@ -3,6 +3,7 @@
 #include "absl/strings/str_format.h"
 #include "base/printable.h"
 #include "base/status_macros.h"
+#include "client/checkpoint/calibration/statistics.h"
 #include "client/checkpoint/calibration/worker.h"
 #include "client/checkpoint/job/commands.h"
 #include "client/checkpoint/output/runner.h"
@@ -11,7 +12,7 @@ namespace quantd {
 
 absl::StatusOr<Report> Run(const v1::CalibrateSpec& spec, JobContext& job) {
   QD_RETURN_IF_ERROR(job.WillWrite({{"the output", spec.statistics()}}));
-  QD_RETURN_IF_ERROR(job.WillRead("--text", spec.text()));
+  QD_RETURN_IF_ERROR(job.WillReadText(ModelRun::Of(spec, false)));
   QD_ASSIGN_OR_RETURN(const auto output,
                       job.OpenOutput(spec.statistics(), /*is_folder=*/false, spec.overwrite()));
   const auto check = [&] { return output->Check({}); };
@@ -25,10 +26,8 @@ absl::StatusOr<Report> Run(const v1::CalibrateSpec& spec, JobContext& job) {
   QD_RETURN_IF_ERROR(WriteCopy(calibration.statistics, *output, job.observer));
   Json& about = calibration.about;
   about.update({{"version", kReportVersion}, {"statistics", spec.statistics()}});
-  return Report{Dump(about), absl::StrFormat("Wrote %s: %d inputs, from %d tokens of %s, on %s\n",
-                                             Printable(spec.statistics()), Count(about["inputs"]),
-                                             Count(about["tokens"]), Printable(Text(about["text"])),
-                                             Text(about["device"]))};
+  return Report{Dump(about), absl::StrFormat("Wrote %s: %d inputs, from %s, on %s\n", Printable(spec.statistics()), Count(about["inputs"]),
+     DescribeOrigin(about, Printable), Text(about["device"]))};
 }
 
 }  // namespace quantd

@@ -1,13 +1,17 @@
 #include "client/checkpoint/job/context.h"
 
+#include <unistd.h>
+
 #include <cerrno>
 
 #include "base/status_macros.h"
+#include "client/checkpoint/calibration/worker.h"
 #include "client/checkpoint/job/hub_source.h"
 #include "client/checkpoint/model/earlier_outputs.h"
 #include "client/checkpoint/model/file_kinds.h"
 #include "client/checkpoint/output/pipeline.h"
 #include "client/checkpoint/storage/remote_object.h"
+#include "re2/re2.h"
 
 namespace quantd {
 
@@ -33,10 +37,24 @@ void JobContext::LeaveOutInputs(std::vector<NamedLocation> inputs, Model& model)
   }
 }
 
-absl::Status JobContext::WillRead(const std::string& role, const std::string& path) const {
-  if (path.empty()) return absl::OkStatus();
-  QD_RETURN_IF_ERROR(Location::ParsePath(path).status());
-  return CheckApart(std::array{NamedLocation{role, path}}, outputs_);
+absl::Status JobContext::WillReadText(const ModelRun& run) const {
+  const std::string& text = run.text;
+  if (text.empty()) return absl::OkStatus();
+  QD_RETURN_IF_ERROR(Location::ParsePath(text).status());
+  std::error_code ignored;
+  const bool is_folder = fs::is_directory(text, ignored);
+  QD_RETURN_IF_ERROR(CheckApart(std::array{NamedLocation{"--text", text, is_folder}}, outputs_));
+  if (access(text.c_str(), R_OK) != 0) {
+    const int error = errno;
+    // A slip in a file's name is not sent to the Hub.
+    static const RE2 of_a_file(R"((?i)\.(txt|jsonl?|ndjson|csv|tsv|parquet|arrow|gz|zst|zip)$)");
+    return error == ENOENT && LooksLikeHubId(text) && !RE2::PartialMatch(text, of_a_file)
+               ? absl::OkStatus()
+               : ErrnoStatus(error, text);
+  }
+  if (is_folder || (run.split.empty() && run.subset.empty())) return absl::OkStatus();
+  return Invalid("--split and --subset are for a folder or a Hugging Face id, and ", text,
+                 " is one file");
 }
 
 // A new output may lie in a model's folder, and so may an earlier one that is replaced. All else

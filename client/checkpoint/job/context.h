@@ -13,6 +13,8 @@
 
 namespace quantd {
 
+struct ModelRun;
+
 class JobContext {
  public:
   JobContext(const Resources& resources, Observer& observer)
@@ -21,8 +23,8 @@ class JobContext {
   // Names all that the command writes, before it opens anything. An input that one of them would
   // harm is then refused as it is opened.
   absl::Status WillWrite(std::vector<NamedLocation> outputs);
-  // For an input that is no model. An empty path stands for none.
-  absl::Status WillRead(const std::string& role, const std::string& path) const;
+  // Refuses a --text that cannot be there, and flags that do not suit it.
+  absl::Status WillReadText(const ModelRun& run) const;
 
   struct Source {
     // For messages, as "the source".

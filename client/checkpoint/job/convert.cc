@@ -7,9 +7,11 @@
 #include <chrono>
 #include <set>
 
+#include "base/source_fault.h"
 #include "base/status_macros.h"
 #include "client/checkpoint/calibration/worker.h"
 #include "client/checkpoint/job/commands.h"
+#include "client/checkpoint/job/job_statistics.h"
 #include "client/checkpoint/job/spec.h"
 #include "client/checkpoint/job/summary.h"
 #include "client/checkpoint/quantize/card.h"
@@ -98,12 +100,19 @@ class Conversion {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Report> Finish() {
+  // `last_check` runs once the daemons are ready, before any weight is written.
+  absl::StatusOr<Report> Finish(const std::function<absl::Status()>& last_check = absl::OkStatus) {
     if (!dry_run_) {
+      Resources resources = job_.resources;
+      resources.connect = [&](const std::vector<std::string>& roots) {
+        auto client = job_.resources.connect(roots);
+        const absl::Status status = client.ok() ? last_check() : client.status();
+        return status.ok() ? client : status;
+      };
       QD_RETURN_IF_ERROR(GoOn(job_.observer));
       const auto start = std::chrono::steady_clock::now();
       QD_ASSIGN_OR_RETURN(summary_.written, WritePlan(summary_.plan, model_, summary_.part,
-                                                      *output_, job_.resources, job_.observer));
+                                                      *output_, resources, job_.observer));
       summary_.seconds =
           std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     }
@@ -117,6 +126,7 @@ class Conversion {
   }
 
   Summary& summary() { return summary_; }
+  Output& output() { return *output_; }
 
  private:
   absl::Status CheckOutput(const Manifest& outline, bool is_folder) {
@@ -147,13 +157,31 @@ absl::StatusOr<std::set<std::string>> FindTooLossy(Plan plan, double min_sqnr,
   return names;
 }
 
-absl::StatusOr<Statistics> GatherStatistics(const v1::QuantizeSpec& spec, const Model& model,
-                                            const JobContext& job) {
-  QD_RETURN_IF_ERROR(job.resources.check_daemons());
-  QD_ASSIGN_OR_RETURN(Calibration calibration,
-                      Calibrate(ModelRun::Of(spec, job.resources.cpu_only), model, job.observer));
-  QD_ASSIGN_OR_RETURN(Model file, Model::Of(std::move(calibration.statistics)));
-  return Statistics::Open(std::move(file), model);
+// Plans again, with the statistics that --calibrate gave and the errors that --min-sqnr asks for.
+absl::StatusOr<Report> Replan(const v1::QuantizeSpec& spec, const Model& model,
+                              const Target& target, const Statistics* statistics,
+                              Conversion& conversion, const JobContext& job) {
+  Evidence evidence{.statistics = statistics};
+  if (spec.has_min_sqnr()) {
+    QD_ASSIGN_OR_RETURN(Plan plan, PlanQuantize(model, target, evidence));
+    QD_ASSIGN_OR_RETURN(evidence.too_lossy, FindTooLossy(std::move(plan), spec.min_sqnr(), job));
+  }
+  BeginStage(job.observer, v1::JobStage::KIND_PLAN);
+  QD_ASSIGN_OR_RETURN(Plan plan, PlanQuantize(model, target, evidence));
+  conversion.Take(std::move(plan));
+  return conversion.Finish();
+}
+
+absl::StatusOr<Report> CalibrateAndFinish(const v1::QuantizeSpec& spec, const Model& model,
+                                          const Target& target, Conversion& conversion,
+                                          const JobContext& job) {
+  QD_ASSIGN_OR_RETURN(const Gathered gathered,
+                      GatherStatistics(spec, model, conversion.output(), job));
+  conversion.summary().calibration = gathered.statistics.Origin();
+  conversion.summary().calibration["resumed"] = gathered.resumed;
+  absl::StatusOr<Report> report = Replan(spec, model, target, &gathered.statistics, conversion, job);
+  if (IsSourceFault(report.status())) conversion.output().DropStatistics();
+  return report;
 }
 
 }  // namespace
@@ -163,32 +191,36 @@ absl::StatusOr<Report> Run(const v1::QuantizeSpec& spec, JobContext& job) {
   Conversion conversion(spec, job);
   QD_ASSIGN_OR_RETURN(Model* const model, conversion.Open(/*is_folder=*/true));
   QD_ASSIGN_OR_RETURN(const Target target, TargetFor(*model, asked));
-  conversion.summary().target = &target;
-  QD_RETURN_IF_ERROR(job.WillRead("--text", spec.text()));
+  Summary& summary = conversion.summary();
+  summary.target = &target;
+  QD_RETURN_IF_ERROR(job.WillReadText(ModelRun::Of(spec, false)));
   std::optional<Statistics> statistics;
   if (spec.has_statistics()) {
     QD_ASSIGN_OR_RETURN(Model file, job.OpenModel({"the statistics", spec.statistics()}));
     QD_ASSIGN_OR_RETURN(statistics, Statistics::Open(std::move(file), *model));
+    summary.calibration = statistics->Origin();
+    if (statistics->version() == 1)
+      job.observer.OnWarning(spec.statistics() +
+                             " is of version 1, which knows its model only by samples of the "
+                             "weights; calibrate again to have every weight checked");
   }
-  Evidence evidence{.statistics = statistics ? &*statistics : nullptr,
-                    .headers_only = spec.dry_run() || spec.calibrate()};
+  const Evidence evidence{.statistics = statistics ? &*statistics : nullptr,
+                          .headers_only = spec.dry_run() || spec.calibrate()};
   QD_ASSIGN_OR_RETURN(Plan plan, PlanQuantize(*model, target, evidence));
   QD_RETURN_IF_ERROR(conversion.Check(std::move(plan)));
-  if (spec.dry_run() || (!spec.calibrate() && !spec.has_min_sqnr())) return conversion.Finish();
-
-  evidence.headers_only = false;
-  if (spec.calibrate()) {
-    QD_ASSIGN_OR_RETURN(statistics, GatherStatistics(spec, *model, job));
-    evidence.statistics = &*statistics;
+  if (spec.dry_run()) return conversion.Finish();
+  if (spec.calibrate()) return CalibrateAndFinish(spec, *model, target, conversion, job);
+  if (statistics) {
+    // --min-sqnr reads every weight anyway, and may then give the parts other files.
+    const WeightsCheck check(*statistics, *model, summary.plan,
+                             spec.has_min_sqnr() ? std::nullopt : summary.part, job.observer);
+    // To begin may be to discard another job's work, or to leave a folder for the other parts.
+    if (!spec.has_min_sqnr() && !summary.part && !spec.destination().starts_with("s3://"))
+      return conversion.Finish([&] { return check.Wait(); });
+    QD_RETURN_IF_ERROR(check.Wait());
   }
-  if (spec.has_min_sqnr()) {
-    QD_ASSIGN_OR_RETURN(plan, PlanQuantize(*model, target, evidence));
-    QD_ASSIGN_OR_RETURN(evidence.too_lossy, FindTooLossy(std::move(plan), spec.min_sqnr(), job));
-  }
-  BeginStage(job.observer, v1::JobStage::KIND_PLAN);
-  QD_ASSIGN_OR_RETURN(plan, PlanQuantize(*model, target, evidence));
-  conversion.Take(std::move(plan));
-  return conversion.Finish();
+  return spec.has_min_sqnr() ? Replan(spec, *model, target, evidence.statistics, conversion, job)
+                             : conversion.Finish();
 }
 
 absl::StatusOr<Report> Run(const v1::DequantizeSpec& spec, JobContext& job) {

@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "base/printable.h"
 #include "base/status_macros.h"
+#include "client/checkpoint/calibration/statistics.h"
 #include "client/checkpoint/calibration/worker.h"
 #include "client/checkpoint/job/commands.h"
 #include "client/checkpoint/verify/verify.h"
@@ -46,12 +47,27 @@ std::string DescribeDeclared(const Verdict& verdict) {
                       "; --gpu has those\n");
 }
 
+// With its interval, if it has one.
+std::string DescribeFigure(const Json& found, std::string_view name, int digits,
+                           std::string_view unit = "") {
+  const auto show = [&](const Json& number) {
+    return absl::StrFormat("%.*f%s", digits, Number(number) * (unit.empty() ? 1 : 100), unit);
+  };
+  const Json& ends = Member(Member(found, "intervals"), name);
+  return show(Member(found, name)) +
+         (ends.size() == 2 ? absl::StrCat(" (", show(ends[0]), " to ", show(ends[1]), ")") : "");
+}
+
 std::string DescribeFigures(const Json& found) {
-  return absl::StrFormat(
-      "KL divergence:   %.4f\nTop-1 agreement: %.1f%%\n"
-      "Perplexity:      %.3f; the original's is %.3f\n",
-      Number(found["kl_divergence"]), 100 * Number(found["top1_agreement"]),
-      Number(found["perplexity"]), Number(found["original_perplexity"]));
+  const double divergence = Number(found["kl_divergence"]);
+  const int digits = divergence > 0 && divergence < 0.01 ? 6 : 4;
+  std::string text =
+      absl::StrCat("KL divergence:   ", DescribeFigure(found, "kl_divergence", digits),
+                   "\nTop-1 agreement: ", DescribeFigure(found, "top1_agreement", 1, "%"), "\n");
+  if (!found.contains("perplexity")) return text;
+  return absl::StrCat(text, "Perplexity:      ", DescribeFigure(found, "perplexity", 3),
+                      "\nThe original's:  ", DescribeFigure(found, "original_perplexity", 3),
+                      "\nTheir ratio:     ", DescribeFigure(found, "perplexity_ratio", 4), "\n");
 }
 
 absl::Status Judge(const v1::EvaluateSpec& spec, const Json& found) {
@@ -69,7 +85,7 @@ absl::StatusOr<Report> Run(const v1::EvaluateSpec& spec, JobContext& job) {
   QD_ASSIGN_OR_RETURN(const Loader engine, EngineOf(audience));
   if (std::ranges::count(audience.gpus, Generation::kAmd) > 0)
     return Invalid(NameOf(engine), " on AMD: its kernels have not been tried");
-  QD_RETURN_IF_ERROR(job.WillRead("--text", spec.text()));
+  QD_RETURN_IF_ERROR(job.WillReadText(ModelRun::Of(spec, false)));
   QD_ASSIGN_OR_RETURN(const Model model, job.OpenModel({"the checkpoint", spec.checkpoint()}));
   Verdict verdict{engine};
   if (DeclaresQuantization(model)) {
@@ -100,8 +116,8 @@ absl::StatusOr<Report> Run(const v1::EvaluateSpec& spec, JobContext& job) {
     }
     report.text += DescribeFigures(found);
   }
-  absl::StrAppendFormat(&report.text, "On %d tokens of %s, on %s\n%s", Count(worst["tokens"]),
-                        Printable(Text(worst["text"])), Text(worst["device"]),
+  absl::StrAppendFormat(&report.text, "With 95%% intervals, from %d predictions on %s, on %s\n%s",
+                        Count(worst["predictions"]), DescribeOrigin(worst, Printable), Text(worst["device"]),
                         each.is_null() ? DescribeDeclared(verdict) : "");
   report.status = Judge(spec, worst);
   worst["version"] = kReportVersion;

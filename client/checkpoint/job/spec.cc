@@ -81,6 +81,8 @@ absl::Status CheckRanges(const Spec& spec) {
   if constexpr (requires { spec.tokens(); }) {
     if (spec.has_tokens() && (spec.tokens() < 2 || spec.tokens() > kMostTokens))
       return Invalid("--tokens must be from 2 to ", kMostTokens, ", not ", spec.tokens());
+    if (!spec.has_text() && (spec.has_split() || spec.has_subset() || spec.has_column()))
+      return Invalid("--split, --subset and --column each need --text");
   }
   return absl::OkStatus();
 }

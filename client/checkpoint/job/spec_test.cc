@@ -57,6 +57,7 @@ TEST(SpecTest, OddNumbersAndFlagsThatClashAreNamed) {
            {"tp: 0", "--tp must be from 1"},
            {"calibrate: true tokens: 0", "--tokens must be from 2"},
            {"tokens: 64", "need --calibrate"},
+           {"calibrate: true column: 'body'", "need --text"},
            {"calibrate: true statistics: 's'", "excludes --statistics"},
            {"calibrate: true shard: '0/2'", "excludes --shard"},
            {"min_sqnr: 0 dry_run: true", "excludes --dry-run"}}) {

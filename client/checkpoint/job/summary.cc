@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/printable.h"
+#include "client/checkpoint/calibration/statistics.h"
 #include "client/checkpoint/job/report.h"
 #include "kernels/names.h"
 
@@ -135,6 +136,9 @@ std::string Summary::AsText() const {
     absl::StrAppend(&text, "Copied: ", Printable(absl::StrJoin(copied, ", ")), "\n");
   if (const auto& hub = source->hub)
     absl::StrAppend(&text, "Source: ", hub->id, " at ", hub->commit, "\n");
+  if (!calibration.is_null())
+    absl::StrAppend(&text, "Calibration: ", DescribeOrigin(calibration, Printable),
+                    Member(calibration, "resumed") == true ? ", from the earlier run" : "", "\n");
   if (!written) return text;
   if (written->resumed_files > 0)
     absl::StrAppend(&text, "Resumed: ", written->resumed_files,
@@ -164,6 +168,7 @@ std::string Summary::AsJson() const {
     for (const auto& [name, left] : source->left_out) left_out[name] = left.why;
   }
   if (const auto& hub = source->hub) json["source"] = {{"id", hub->id}, {"commit", hub->commit}};
+  if (!calibration.is_null()) json["calibration"] = calibration;
   if (target != nullptr) json.update(TargetAsJson(*target, plan));
   if (!plan.verdicts.empty())
     json.update({{"loaders", quantd::AsJson(plan.verdicts)}, {"adaptations", plan.adaptations}});

@@ -19,6 +19,8 @@ struct Summary {
   // The source's side files that the output has.
   std::vector<std::string> copied;
   std::optional<JobPart> part;
+  // What the statistics were gathered on. Null if there are none.
+  Json calibration;
   // Absent in a dry run.
   std::optional<Written> written;
   double seconds = 0;

@@ -18,6 +18,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kMarkVersion = 3;
+constexpr char kStatistics[] = ".statistics", kStartedStatistics[] = ".statistics.new";
 // How long a part waits for another that has begun to publish.
 constexpr std::chrono::seconds kPublishing(30);
 
@@ -36,6 +37,35 @@ class FolderOutput final : public Output {
     if (status.ok()) status = target_.CheckRoom(outline.bytes - workspace_.UsedBytesOfAnyJob());
     // Parts have published some job here, or have begun to. It may be this one.
     return ReadMark().is_null() ? status : absl::OkStatus();
+  }
+
+  absl::Status CheckIdle() const override { return About(target_.shown(), workspace_.CheckIdle()); }
+
+  absl::Status KeepStatistics(const File& file,
+                              const std::function<absl::Status()>& go_on) override {
+    DropStatistics();
+    const fs::path started = target_.Hidden(kStartedStatistics);
+    const auto write = [&]() -> absl::Status {
+      std::error_code error;
+      fs::create_directories(started.parent_path(), error);
+      QD_ASSIGN_OR_RETURN(const File copy, File::Create(started, target_.ModeForWorkspace() & 0666));
+      QD_RETURN_IF_ERROR(CopyFile(file, copy, go_on));
+      QD_RETURN_IF_ERROR(copy.Sync());
+      fs::rename(started, target_.Hidden(kStatistics), error);
+      return error ? ErrnoStatus(error.value(), started) : absl::OkStatus();
+    };
+    const absl::Status status = write();
+    if (!status.ok()) DropStatistics();
+    return status;
+  }
+
+  absl::StatusOr<File> KeptStatistics() const override {
+    return File::OpenToRead(target_.Hidden(kStatistics));
+  }
+
+  void DropStatistics() override {
+    for (const char* ending : {kStatistics, kStartedStatistics})
+      unlink(target_.Hidden(ending).c_str());
   }
 
   absl::StatusOr<bool> IsPublished(const Manifest& manifest) const override {
@@ -115,6 +145,7 @@ class FolderOutput final : public Output {
       if (options_.in_parts) QD_RETURN_IF_ERROR(workspace_.Claim());
       QD_RETURN_IF_ERROR(PublishClaimed(go_on));
       DiscardOthers();
+      DropStatistics();
     }
     turn = File();
     workspace_.Remove();

@@ -40,6 +40,19 @@ class Output {
 
   // Refuses what Begin would, whichever job this turns out to be, and writes nothing.
   virtual absl::Status Check(const Manifest& outline) const = 0;
+  // These two are for a job that takes long to find out which it is. The first refuses what Begin
+  // would while another run is at work, and the second what it would of a job that has not begun.
+  virtual absl::Status CheckIdle() const { return absl::OkStatus(); }
+  virtual absl::Status CheckUnclaimed() const { return absl::OkStatus(); }
+
+  // A folder keeps one file of statistics for a rerun, from before Begin until any job is published.
+  virtual absl::Status KeepStatistics(const File& /*file*/,
+                                      const std::function<absl::Status()>& /*go_on*/) {
+    return absl::OkStatus();
+  }
+  virtual absl::StatusOr<File> KeptStatistics() const { return absl::NotFoundError(""); }
+  virtual void DropStatistics() {}
+
   // Whether this very output has been published there, and every file is still as it was then.
   virtual absl::StatusOr<bool> IsPublished(const Manifest& manifest) const = 0;
   // Takes the destination for this job. `manifest` must outlive the calls below.

@@ -6,6 +6,7 @@
 #include "base/status_macros.h"
 #include "client/checkpoint/output/store_object_output.h"
 #include "client/checkpoint/output/store_workspace.h"
+#include "client/checkpoint/storage/remote_object.h"
 
 namespace quantd {
 namespace {
@@ -40,6 +41,32 @@ class PrefixOutput final : public OutputInStore {
     if (options_.in_parts && published.contains(kContentsTag)) return absl::OkStatus();
     if (!options_.overwrite) return claim ? absl::OkStatus() : Occupied(destination_, options_);
     return CheckReplaceable(outline, visible);
+  }
+
+  absl::Status CheckUnclaimed() const override {
+    QD_ASSIGN_OR_RETURN(const std::optional<Claim> claim, workspace_.ReadClaim());
+    if (!claim || options_.overwrite) return absl::OkStatus();
+    if (!claim->job.empty()) return HasAnotherJob(destination_);
+    QD_ASSIGN_OR_RETURN(const Listing visible, workspace_.ListVisible());
+    return visible.contains(std::string(kConfigName)) ? Occupied(destination_, options_)
+                                                      : absl::OkStatus();
+  }
+
+  absl::Status KeepStatistics(const File& file,
+                              const std::function<absl::Status()>& go_on) override {
+    const std::string key = prefix_ + StoreWorkspace::kStatistics;
+    QD_ASSIGN_OR_RETURN(const Upload upload, store_->Stage(key, file, {}, go_on));
+    return store_->Complete(key, upload, Store::kAlways).status();
+  }
+
+  absl::StatusOr<File> KeptStatistics() const override {
+    const std::filesystem::path key = prefix_ + StoreWorkspace::kStatistics;
+    QD_ASSIGN_OR_RETURN(const auto folder, OpenPrefix(store_, key.parent_path(), key.filename()));
+    return folder->Open(key.filename().native());
+  }
+
+  void DropStatistics() override {
+    store_->Delete(prefix_ + StoreWorkspace::kStatistics).IgnoreError();
   }
 
   absl::StatusOr<bool> IsPublished(const Manifest& manifest) const override {
@@ -151,7 +178,7 @@ class PrefixOutput final : public OutputInStore {
     if (!claim.ok() || (claim->has_value() && (*claim)->job != manifest.job)) return;
     const auto whose = claim->has_value() ? StoreWorkspace::kAll : StoreWorkspace::kOwn;
     if (!workspace_.RemoveReceipts(manifest, whose).ok() || !claim->has_value()) return;
-    AbortUploads(prefix_, [&](const std::string& name) { return manifest.Replaces(name); });
+    AbortUploads(prefix_, [&](const std::string& name) { return manifest.Replaces(name) || name == StoreWorkspace::kStatistics; });
     workspace_.RemoveClaim().IgnoreError();
   }
 

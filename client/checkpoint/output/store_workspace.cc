@@ -118,8 +118,11 @@ absl::StatusOr<int64_t> StoreWorkspace::RemoveReceipts(const Manifest& manifest,
   QD_ASSIGN_OR_RETURN(const Listing state, store_.List(prefix_ + kState));
   std::vector<std::string> keys;
   for (const auto& [key, object] : state) {
-    if (key != prefix_ + kClaim && (whose == kAll || own.contains(key) == (whose == kOwn)))
+    if (key == prefix_ + kStatistics) {
+      if (whose == kAll) QD_RETURN_IF_ERROR(store_.Delete(key));
+    } else if (key != prefix_ + kClaim && (whose == kAll || own.contains(key) == (whose == kOwn))) {
       keys.push_back(key);
+    }
   }
   QD_RETURN_IF_ERROR(store_.pool().ForUntilError(std::ssize(keys), [&](int64_t i) -> absl::Status {
     QD_ASSIGN_OR_RETURN(const Json receipt, ReadJson(keys[i]));

@@ -25,6 +25,9 @@ class StoreWorkspace {
   // Every object that a job writes has its entry's fingerprint as this tag.
   static constexpr char kFileTag[] = "quantd-file";
 
+  // Under the prefix.
+  static constexpr char kStatistics[] = ".quantd/statistics.safetensors";
+
   struct Claim {
     // Empty if another release of quantd made it.
     std::string job;
@@ -62,7 +65,8 @@ class StoreWorkspace {
   absl::StatusOr<bool> HasFinishedFiles(const Manifest& manifest) const;
 
   enum Whose : uint8_t { kOwn, kOthers, kAll };
-  // Aborts uploads, and removes their receipts. Returns how many those were.
+  // Aborts uploads, and removes their receipts. Returns how many those were. kAll removes the
+  // statistics too.
   absl::StatusOr<int64_t> RemoveReceipts(const Manifest& manifest, Whose whose) const;
   absl::Status RemoveClaim() const;
 

@@ -20,6 +20,8 @@ namespace fs = std::filesystem;
 
 constexpr int kReceiptVersion = 3;
 
+absl::Status Busy() { return absl::AbortedError("another quantctl is writing it"); }
+
 // False only if another process holds the lock. Some file systems have none.
 bool Lock(const fs::path& path, int operation, File& file) {
   file = File::Open(path, O_RDWR | O_CREAT).value_or(File());
@@ -82,12 +84,18 @@ bool RemoveWorkspace(const fs::path& folder) {
 
 }  // namespace
 
+absl::Status Workspace::CheckIdle() const {
+  for (const fs::path& other : Others(false)) {
+    if (File lock; !Lock(other / "lock", LOCK_EX | LOCK_NB, lock)) return Busy();
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Workspace::Open(std::string_view job, bool shared, mode_t mode) {
-  const absl::Status busy = absl::AbortedError("another quantctl is writing it");
   const fs::path folder = job_ = absl::StrCat(prefix_.native(), "-", kVersion, "-", job);
   shared_ = shared;
   for (const fs::path& other : Others(shared)) {
-    if (File lock; other != folder && !Lock(other / "lock", LOCK_EX | LOCK_NB, lock)) return busy;
+    if (File lock; other != folder && !Lock(other / "lock", LOCK_EX | LOCK_NB, lock)) return Busy();
   }
   std::error_code error;
   fs::create_directories(folder.parent_path(), error);
@@ -96,7 +104,7 @@ absl::Status Workspace::Open(std::string_view job, bool shared, mode_t mode) {
     if (mkdir((folder / name).c_str(), *name == '\0' ? mode : 0777) != 0 && errno != EEXIST)
       return ErrnoStatus(errno, folder);
   }
-  if (!Lock(folder / "lock", (shared ? LOCK_SH : LOCK_EX) | LOCK_NB, lock_)) return busy;
+  if (!Lock(folder / "lock", (shared ? LOCK_SH : LOCK_EX) | LOCK_NB, lock_)) return Busy();
   folder_ = folder;
   return absl::OkStatus();
 }

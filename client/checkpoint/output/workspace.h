@@ -33,6 +33,9 @@ class Workspace {
   // The room that earlier runs have taken already. This one needs no Open.
   int64_t UsedBytesOfAnyJob() const;
 
+  // Refuses while any job runs for the destination. This one needs no Open either.
+  absl::Status CheckIdle() const;
+
   // Refuses while another job runs for the same destination. With `shared`, other parts of this job
   // may use the folder at the same time.
   absl::Status Open(std::string_view job, bool shared, mode_t mode);

@@ -81,8 +81,7 @@ std::string Calibration(const Draft& draft, const Statistics* statistics, const 
                            "estimated from the weights"
                          : "no calibration";
   }
-  return absl::StrCat("calibration on ", statistics->tokens(), " tokens of ",
-                      Code(statistics->text()));
+  return "calibration on " + DescribeOrigin(statistics->Origin(), Code);
 }
 
 // `made` is a sentence or two on how the output was made.

@@ -65,8 +65,11 @@ class StepMaker {
     return step;
   }
 
-  // The dense weights that were cast with no statistics, though some were given.
+  // The weights that were cast with no statistics, though some were given. An expert that was
+  // seldom chosen is not among them.
   const std::vector<std::string>& unseen() const { return unseen_; }
+  // The same for caches.
+  const std::set<std::string>& unmeasured() const { return unmeasured_; }
 
  private:
   absl::StatusOr<Step> Quantized(const TensorChoice& choice, const Scheme& scheme) {
@@ -94,7 +97,8 @@ class StepMaker {
     QD_ASSIGN_OR_RETURN(quantize.statistics,
                         statistics_->Of(ModuleOf(step.name), quantize.cast.window.columns));
     quantize.cast.kernel.calibrated = quantize.statistics.has_value();
-    if (!quantize.statistics && !choice.layer->routed) unseen_.push_back(step.name);
+    if (!quantize.statistics &&
+        (!choice.layer->routed || statistics_->Amax(ModuleOf(step.name)) == 0)) unseen_.push_back(step.name);
     return absl::OkStatus();
   }
 
@@ -120,14 +124,16 @@ class StepMaker {
     return scale_for(amax);
   }
 
-  absl::Status AddKvScales(const std::string& module, Step& step) const {
+  absl::Status AddKvScales(const std::string& module, Step& step) {
+    const std::string owner = CacheOwner(model_, module);
     for (size_t side = 0; side < 2; ++side) {
-      std::optional<float> scale = ranges_.KvScale(module, side);
+      std::optional<float> scale = ranges_.KvScale(owner, side);
+      if (!scale && statistics_ != nullptr) unmeasured_.insert(owner);
       for (const Dialect* source : {&kCompressedTensors, &kModelOpt}) {
-        if (!scale) scale = ReadScalar(model_, absl::StrCat(module, source->kv_scales[side]));
+        if (!scale) scale = ReadScalar(model_, absl::StrCat(owner, source->kv_scales[side]));
       }
       if (!scale && !headers_only_) {
-        QD_ASSIGN_OR_RETURN(const float range, ranges_.estimates().OfCache(module, side));
+        QD_ASSIGN_OR_RETURN(const float range, ranges_.estimates().OfCache(owner, side));
         scale = std::max(range / E4M3::kLargest, 1.0F);
       }
       step.constants.push_back(FloatConstant(absl::StrCat(module, dialect_.kv_scales[side]),
@@ -143,7 +149,7 @@ class StepMaker {
   const Statistics* statistics_;
   const bool headers_only_;
   Ranges ranges_;
-  std::set<std::string> caching_;
+  std::set<std::string> caching_, unmeasured_;
   std::vector<std::string> unseen_;
 };
 
@@ -170,6 +176,11 @@ absl::Status AddSteps(const Model& model, const Architecture& architecture, cons
     plan.warnings.push_back(absl::StrCat(
         maker.unseen().size(), " weights have no statistics, and are cast without, such as ",
         maker.unseen()[0]));
+  }
+  if (!maker.unmeasured().empty()) {
+    plan.warnings.push_back(absl::StrCat(
+        maker.unmeasured().size(), " KV caches have no statistics, so their scales are not measured, such as that of ",
+        *maker.unmeasured().begin()));
   }
   return absl::OkStatus();
 }

@@ -109,8 +109,14 @@ class Inspection {
     if (!declared_.kv_cache) return;
     for (const std::string& module : CachingModules(model_, layers_)) {
       for (const std::string_view ending : declared_.dialect->kv_scales) {
-        if (!ReadScalar(model_, absl::StrCat(module, ending)))
+        const std::optional<float> scale = ReadScalar(model_, absl::StrCat(module, ending));
+        const std::string owners = absl::StrCat(CacheOwner(model_, module), ending);
+        if (!scale) {
           findings.faults.push_back(absl::StrCat(module, ending, kUnsound));
+        } else if (scale != ReadScalar(model_, owners)) {
+          findings.faults.push_back(
+              absl::StrCat(module, ending, " is not ", owners, ", whose cache that layer reads"));
+        }
       }
     }
   }

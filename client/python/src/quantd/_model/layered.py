@@ -1,92 +1,74 @@
-"""A transformers model of which one layer at a time has its weights."""
+"""A transformers model of which one layer at a time has its weights.
 
-import bisect
-import contextlib
+Any other weight is loaded when the model's code uses it, and let go with the layer. So that code
+may share its blocks, run them again, or reach into them from outside.
+"""
+
+import functools
+import weakref
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import transformers
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig
 
 from quantd._errors import InvalidArgumentError
-from quantd._model import weights
+from quantd._model import build, weights
+from quantd._model.absent import Absent
 from quantd._model.request import Listing, Request
-
-# The name of what is outside every layer.
-_REST = ""
 
 
 @dataclass
 class Matrix:
-    """A loaded parameter that multiplies activations."""
+    """What a model multiplies activations by: a parameter, or a part or a copy of one."""
 
-    parameter: torch.Tensor
-    # The listing's tensors that fill it, by their names.
+    # The listing's tensors that fill the parameter, by their names.
     stored: dict[str, Any]
+    # Whether the parameter holds a layer's experts, and which of them this is, if only one.
+    is_stack: bool
+    expert: int | None = None
 
-    def expert_of(self, view: torch.Tensor) -> int:
-        """For a view of one expert in a stack."""
-        step = self.parameter.stride(0) * self.parameter.itemsize
-        return (view.data_ptr() - self.parameter.data_ptr()) // step
+
+@dataclass(eq=False)
+class _Weight:
+    name: str
+    # Each module that has it, and its name there.
+    places: list[tuple[torch.nn.Module, str]] = field(default_factory=list)
+    stored: dict[str, Any] = field(default_factory=dict)
+    absent: Any = None
+
+    @property
+    def value(self) -> Any:
+        module, leaf = self.places[0]
+        return module._parameters[leaf]
+
+    def put(self, value: Any) -> None:
+        for module, leaf in self.places:
+            module._parameters[leaf] = value
+
+    def is_linear(self) -> bool:
+        return any(tensor["linear"] for tensor in self.stored.values())
 
 
 def device_for(request: Request) -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() and not request.on_cpu else "cpu")
+    return torch.device("cuda" if not request.on_cpu and torch.cuda.is_available() else "cpu")
 
 
 def name_of(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
 
 
-def _to_meta(_: object, __: str, parameter: torch.Tensor | None) -> Any:
-    if parameter is None or parameter.is_meta:
-        return None
-    return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
-
-
-def _read_config(folder: str, trust: bool) -> Any:
-    settings, _ = transformers.PreTrainedConfig.get_config_dict(folder)
-    if settings["model_type"] not in transformers.CONFIG_MAPPING and not (
-        trust and "auto_map" in settings
-    ):
-        remedy = "; to run the code in its folder, give --trust-remote-code"
-        raise InvalidArgumentError(
-            f"transformers {transformers.__version__} has no model_type {settings['model_type']!r}"
-            + remedy * ("auto_map" in settings)
-        )
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
-    for part in (config, config.get_text_config()):
-        vars(part).pop("quantization_config", None)
-    return config
-
-
-def _build(config: Any, dtype: torch.dtype, trust: bool) -> Any:
-    """Its buffers are real, and its parameters are not."""
-    own = getattr(transformers, (config.architectures or [""])[0], None)
-    options = {"dtype": dtype, "experts_implementation": "eager"}
-    with torch.nn.modules.module.register_module_parameter_registration_hook(_to_meta):
-        if own is not None and not (trust and hasattr(config, "auto_map")):
-            model = own._from_config(config, **options)
-        else:
-            auto: Any = transformers.AutoModelForCausalLM
-            model = auto.from_config(config, trust_remote_code=trust, **options)
-    if model.get_output_embeddings() is None or config.is_encoder_decoder:
-        raise InvalidArgumentError(f"{type(model).__name__} is no causal language model")
-    return model.eval()
-
-
-def _layers(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.nn.Module]]:
+def _layers(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
     """The members of the outermost lists of modules."""
-    for name, child in module.named_children():
+    for child in module.children():
         if isinstance(module, torch.nn.ModuleList) and not isinstance(child, torch.nn.ModuleList):
-            yield prefix + name, child
+            yield child
         else:
-            yield from _layers(child, f"{prefix}{name}.")
+            yield from _layers(child)
 
 
 class LayeredModel:
@@ -95,84 +77,155 @@ class LayeredModel:
     ) -> None:
         """With no `dtype`, it has the config's."""
         self.listing, self.device = listing, device
-        self.config = _read_config(listing["folder"], trust)
+        self.config = build.read_config(listing["folder"], trust)
+        self.saved_config = build.as_saved(self.config)
         self.dtype: torch.dtype = dtype or self.config.dtype or torch.bfloat16
-        self.model = _build(self.config, self.dtype, trust)
-        self.layers = dict(_layers(self.model))
-        self._conversions: list[Any] = get_model_conversion_mapping(self.model)
-        # For each layer, and each parameter in it, the tensors that fill that.
-        self._stored: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
-        self._match_names()
-        self._matrices: list[tuple[int, Matrix]] = []
+        self.model = build.build(listing, self.config, self.dtype, trust)
+        self.layers = list(dict.fromkeys(_layers(self.model)))
+        self._settings = LoadStateDictConfig(
+            device_map={"": device},
+            dtype=self.dtype,
+            dtype_plan=self.model._get_dtype_plan(self.dtype),
+            weight_mapping=get_model_conversion_mapping(self.model),
+        )
+        stored = self._match_names()
+        self._weights = self._find_weights(stored)
+        # For each stored tensor, the weights that it fills.
+        self._filled: dict[str, list[_Weight]] = defaultdict(list)
+        for weight in dict.fromkeys(self._weights.values()):
+            for name in weight.stored:
+                self._filled[name].append(weight)
+            load = functools.partial(self._value_of, weight)
+            weight.absent = Absent.like(weight.value, device, load)
+            weight.put(weight.absent)
+        # Each with the count of changes in place that it had when it was loaded.
+        self._loaded: dict[_Weight, int] = {}
+        # For the memory of each matrix: where it starts and ends, an expert's size, and the matrix.
+        self._matrices: weakref.WeakKeyDictionary[Any, list[tuple[int, int, int, Matrix]]]
+        self._matrices = weakref.WeakKeyDictionary()
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
-        self._load(_REST)
+        buffers = self.model.named_buffers(remove_duplicate=False)
+        self._fill({key: one.dtype for name, one in buffers for key in stored.get(name, {})})
 
-    def _layer_of(self, name: str) -> str:
-        while name and name not in self.layers:
-            name = name.rpartition(".")[0]
-        return name
-
-    def _match_names(self) -> None:
-        held = self.model.state_dict()
-        renamings = [one for one in self._conversions if isinstance(one, loading.WeightRenaming)]
-        converters = [one for one in self._conversions if isinstance(one, loading.WeightConverter)]
-        prefix = self.model.base_model_prefix
+    def _match_names(self) -> dict[str, dict[str, Any]]:
+        """For each of the model's own names, the stored tensors that fill it."""
+        held, prefix = self.model.state_dict(), self.model.base_model_prefix
+        conversions = self._settings.weight_mapping or []
+        renamings = [one for one in conversions if isinstance(one, loading.WeightRenaming)]
+        converters = [one for one in conversions if isinstance(one, loading.WeightConverter)]
+        targets = {key: one.target_patterns for one in converters for key in one.source_patterns}
+        stored: dict[str, dict[str, Any]] = defaultdict(dict)
         for name, tensor in self.listing["tensors"].items():
-            loaded, _ = loading.rename_source_key(name, renamings, converters, prefix, held)
-            loaded = loaded if loaded in held else name
-            if loaded in held:
-                self._stored[self._layer_of(loaded)].setdefault(loaded, {})[name] = tensor
+            loaded, pattern = loading.rename_source_key(name, renamings, converters, prefix, held)
+            if loaded not in held:
+                loaded, pattern = name, None
+            # One tensor may be split among several parameters.
+            parts = targets[pattern] if pattern else [""]
+            for part in parts:
+                stored[loaded.replace(parts[0], part)][name] = tensor
+        return stored
 
-    def _load(self, layer: str) -> None:
-        tensors = {
-            name: weights.read(tensor, self.device, self.dtype)
-            for stored in self._stored[layer].values()
-            for name, tensor in stored.items()
-        }
-        settings = LoadStateDictConfig(
-            device_map={"": self.device}, dtype=self.dtype, weight_mapping=self._conversions
-        )
-        found, _ = loading.convert_and_load_state_dict_in_model(self.model, tensors, settings)
-        if found.mismatched_keys:
-            name, stored_shape, shape = min(found.mismatched_keys)
+    def _find_weights(self, stored: dict[str, dict[str, Any]]) -> dict[tuple[Any, str], _Weight]:
+        """By each module and name under which the model has one."""
+        named = dict(self.model.named_parameters(remove_duplicate=False))
+        filled = {id(parameter) for name, parameter in named.items() if name in stored}
+        tied = getattr(self.model, "all_tied_weights_keys", {}).items()
+        # Either of a tied pair may be the one that is stored. If both are, they stay apart.
+        for one, other in [*((source, target) for target, source in tied), *tied]:
+            if {one, other} <= named.keys() and id(named[one]) not in filled:
+                named[one] = named[other] if id(named[other]) in filled else named[one]
+        by_parameter: dict[int, _Weight] = {}
+        found = {}
+        for name, parameter in named.items():
+            holder, _, leaf = name.rpartition(".")
+            place = self.model.get_submodule(holder), leaf
+            weight = found[place] = by_parameter.setdefault(id(parameter), _Weight(name))
+            if name in stored:
+                weight.name = name
+                weight.stored |= stored[name]
+            weight.places.insert(0 if name in stored else len(weight.places), place)
+        return found
+
+    def _fill(self, types: dict[str, torch.dtype]) -> None:
+        """Loads the stored tensors of these names as transformers would."""
+        # A tensor that the model keeps in F32 must not pass through a narrower type.
+        wide = self._settings.dtype_plan
+        tensors = {}
+        for name, dtype in types.items():
+            tensor = self.listing["tensors"][name]
+            dtype = torch.float32 if wide and tensor["dtype"] == "F32" else dtype
+            tensors[name] = weights.read(tensor, self.device, dtype)
+        with torch._C.DisableTorchFunction():
+            found, _ = loading.convert_and_load_state_dict_in_model(
+                self.model, tensors, self._settings
+            )
+        for name, stored_shape, shape in sorted(found.mismatched_keys):
             raise InvalidArgumentError(
                 f"{name} is {list(stored_shape)}, and the config calls for {list(shape)}"
             )
-        if layer == _REST:
-            for tied, to in self.model.all_tied_weights_keys.items():
-                holder, _, leaf = tied.rpartition(".")
-                if self.model.get_parameter(tied).is_meta:
-                    setattr(self.model.get_submodule(holder), leaf, self.model.get_parameter(to))
-        for name, parameter in self.model.named_parameters():
-            if parameter.is_meta and self._layer_of(name) == layer:
-                raise InvalidArgumentError(f"{self.listing['folder']} has no weight for {name}")
-        for name, stored in self._stored[layer].items():
-            if any(tensor["linear"] for tensor in stored.values()):
-                parameter = self.model.get_parameter_or_buffer(name)
-                self._matrices.append((parameter.data_ptr(), Matrix(parameter, stored)))
-        self._matrices.sort(key=lambda one: one[0])
 
-    @contextlib.contextmanager
-    def holding(self, layer: str) -> Iterator[None]:
-        resident = list(self._matrices)
-        self._load(layer)
-        yield
-        self._matrices = resident
-        for module in self.layers[layer].modules():
-            for name, parameter in list(module.named_parameters(recurse=False)):
-                setattr(module, name, _to_meta(module, name, parameter))
+    def _load(self, wanted: Iterable[_Weight]) -> None:
+        types = {
+            name: weight.absent.dtype
+            for weight in wanted
+            if weight.value is weight.absent
+            for name in weight.stored
+        }
+        if not types:
+            return
+        self._fill(types)
+        for weight in dict.fromkeys(one for name in types for one in self._filled[name]):
+            if weight.value is not weight.absent:
+                value = torch.nn.Parameter(weight.value.contiguous(), requires_grad=False)
+                weight.put(value)
+                self._loaded[weight] = value._version
+                if weight.is_linear():
+                    self.mark(value, Matrix(weight.stored, value.dim() == 3))
 
-    def matrix_of(self, view: torch.Tensor) -> Matrix | None:
+    def _value_of(self, weight: _Weight) -> torch.Tensor:
+        with torch._C.DisableTorchFunction():
+            self._load([weight])
+        if weight.value is weight.absent:
+            raise InvalidArgumentError(f"{self.listing['folder']} has no weight for {weight.name}")
+        value: torch.Tensor = weight.value
+        return value
+
+    def _weights_in(self, module: torch.nn.Module) -> Iterator[_Weight]:
+        places = ((part, leaf) for part in module.modules() for leaf in part._parameters)
+        return (self._weights[place] for place in places if place in self._weights)
+
+    def hold(self, layer: torch.nn.Module) -> None:
+        """Lets go of the other weights, but for any that the model's own code has changed."""
+        wanted = dict.fromkeys(self._weights_in(layer))
+        for weight, version in list(self._loaded.items()):
+            if weight not in wanted and weight.value._version == version:
+                weight.put(weight.absent)
+                del self._loaded[weight]
+        self._load(wanted)
+
+    def stored_in(self, module: torch.nn.Module) -> dict[str, Any]:
+        """The listing's tensors that fill it and its children."""
+        return {name: one for w in self._weights_in(module) for name, one in w.stored.items()}
+
+    def mark(self, tensor: torch.Tensor, matrix: Matrix) -> None:
+        """From now on, `matrix_of` knows the tensor's memory."""
+        start = tensor.data_ptr()
+        stacked = matrix.is_stack and matrix.expert is None
+        pitch = tensor.nbytes // max(len(tensor), 1) if stacked else 0
+        known = self._matrices.setdefault(tensor.untyped_storage(), [])
+        known.append((start, start + tensor.nbytes, pitch, matrix))
+
+    def matrix_of(self, view: Any) -> Matrix | None:
         """The one that this is all or a part of."""
-        place = bisect.bisect_right(self._matrices, view.data_ptr(), key=lambda one: one[0])
-        if place == 0:
+        if isinstance(view, Absent):
+            view = view.load()
+        if not isinstance(view, torch.Tensor) or view.layout != torch.strided:
             return None
-        start, matrix = self._matrices[place - 1]
-        return matrix if view.data_ptr() < start + matrix.parameter.nbytes else None
-
-    def caches_of(self, layer: str) -> list[str]:
-        """The layer's attention modules that keep keys and values, by their stored names."""
-        names = (name for stored in self._stored[layer].values() for name in stored)
-        return sorted({name.rsplit(".", 2)[0] for name in names} & self.listing["caches"].keys())
+        for start, end, pitch, matrix in self._matrices.get(view.untyped_storage(), ()):
+            if start <= view.data_ptr() < end:
+                if pitch and view.dim() == 2:
+                    return Matrix(matrix.stored, True, (view.data_ptr() - start) // pitch)
+                return matrix
+        return None

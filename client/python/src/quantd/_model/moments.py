@@ -15,6 +15,8 @@ _ITERATIONS = 4
 # The K x K matrix costs most of a forward pass, and a low rank needs no more tokens than this.
 _MOST_SAMPLED = 65536
 
+_Times = Callable[[torch.Tensor], torch.Tensor]
+
 
 def sampling_step(tokens: int, window: int) -> int:
     """It meets every place in a window alike, since a first token's inputs are unusual."""
@@ -22,9 +24,7 @@ def sampling_step(tokens: int, window: int) -> int:
     return next(step for step in itertools.count(least) if math.gcd(step, window) == 1)
 
 
-def _leading(
-    times: Callable[[torch.Tensor], torch.Tensor], diagonal: torch.Tensor, rank: int
-) -> torch.Tensor:
+def _leading(times: _Times, diagonal: torch.Tensor, rank: int) -> torch.Tensor:
     """U, for the matrix with this diagonal that `times` multiplies by."""
     size, root = len(diagonal), diagonal.sqrt()[:, None]
     inverse = torch.where(root > 0, 1 / root, 0)
@@ -48,21 +48,56 @@ class Moments:
         self.amax = like.new_zeros((), dtype=torch.float32)
         self._rows: list[torch.Tensor] = []
         self._products = None if of_an_expert else like.new_zeros(size, size, dtype=torch.float32)
+        # How many tokens are in the rows or the products.
+        self._sampled = 0
+        # Of the tokens before `resume`: their count, their sums of squares, and their U.
+        self._earlier: tuple[int, torch.Tensor, torch.Tensor] | None = None
+
+    def resume(self, summary: dict[str, torch.Tensor]) -> None:
+        """Goes on from a summary that has `squares` too, for a layer that the model runs again."""
+        self.tokens, self.amax = int(summary["tokens"]), summary["amax"][0]
+        self.squares = summary["squares"].clone()
+        low_rank = summary.get("low_rank", self.amax.new_zeros(len(self.squares), 0)).float()
+        self._earlier = (
+            self.tokens,
+            summary["squares"].float(),
+            low_rank * math.sqrt(self.tokens + _HALF_TRUST),
+        )
 
     def add(self, x: torch.Tensor) -> None:
         """`x` has a row for each token."""
         self.amax = torch.maximum(self.amax, torch.linalg.vector_norm(x, torch.inf))
         self.squares += torch.linalg.vector_norm(x, dim=0, dtype=torch.float32).double().square()
         if self._products is None:
-            if self.tokens < _EXPERT_ROWS:
-                self._rows.append(x[: _EXPERT_ROWS - self.tokens].clone())
+            if self._sampled < _EXPERT_ROWS:
+                self._rows.append(x[: _EXPERT_ROWS - self._sampled].clone())
+                self._sampled += len(self._rows[-1])
         else:
             some = x[-self.tokens % self._step :: self._step]
+            self._sampled += len(some)
             if x.dtype == torch.float32:
                 self._products.addmm_(some.T, some)
             else:
                 self._products += torch.mm(some.T, some, out_dtype=torch.float32)
         self.tokens += len(x)
+
+    def _sums(self) -> tuple[_Times, torch.Tensor]:
+        """What multiplies by the sum of x xᵀ over the sampled tokens, and that sum's diagonal."""
+        if self._products is not None:
+            return self._products.matmul, self._products.diagonal()
+        rows = torch.cat(self._rows).float()
+        return lambda v: rows.T @ (rows @ v), rows.square().sum(0)
+
+    def _with_earlier(self, times: _Times, diagonal: torch.Tensor) -> tuple[_Times, torch.Tensor]:
+        if self._earlier is None:
+            return times, diagonal
+        tokens, squares, low_rank = self._earlier
+        weight = (self.tokens - tokens) / max(self._sampled, 1)
+        rest = (squares - low_rank.square().sum(1)).clamp(min=0)[:, None]
+        return (
+            lambda v: weight * times(v) + low_rank @ (low_rank.T @ v) + rest * v,
+            weight * diagonal + squares,
+        )
 
     def summary(self, prior: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
         """An expert's leans towards `prior`, or else towards inputs that are all alike."""
@@ -73,9 +108,5 @@ class Moments:
         trust = self.tokens / (self.tokens + _HALF_TRUST)
         found["mean_squares"] = torch.lerp(own.mean() if prior is None else prior, own, trust)
         rank = min(RANK, len(own) // 2, self.tokens // 16)
-        if self._products is not None:
-            unit = _leading(self._products.matmul, self._products.diagonal(), rank)
-        else:
-            rows = torch.cat(self._rows).float()
-            unit = _leading(lambda v: rows.T @ (rows @ v), rows.square().sum(0), rank)
+        unit = _leading(*self._with_earlier(*self._sums()), rank)
         return found | {"low_rank": (unit * (own * trust).sqrt()[:, None]).bfloat16()}

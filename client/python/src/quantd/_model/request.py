@@ -3,10 +3,14 @@
 client/checkpoint/calibration/worker.cc is its peer.
 """
 
+import contextlib
 import json
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
+
+from quantd._errors import Error, InvalidArgumentError
 
 # What client/checkpoint/calibration/listing.cc gives.
 Listing = dict[str, Any]
@@ -18,21 +22,38 @@ class Request:
     model: Listing
     # A folder for the worker's own files.
     work: str
-    # Where to read the text, and what the user calls it. The second is empty if there is none.
-    text: str
-    text_name: str
-    # Zero for the default.
-    tokens: int
-    trust_remote_code: bool
-    on_cpu: bool
-    # To calibrate.
+    # The flags of these names. Each is empty or zero if it was not given.
+    text: str = ""
+    split: str = ""
+    subset: str = ""
+    column: str = ""
+    tokens: int = 0
+    trust_remote_code: bool = False
+    on_cpu: bool = False
+    # To calibrate: the file to write, and quantctl's part of its metadata.
     statistics: str = ""
-    source: str = ""
-    identity: Any = None
+    about: dict[str, Any] = field(default_factory=dict)
     # To evaluate.
     original: Any = None
 
 
 def say(**members: Any) -> None:
-    """One of `share`, `warning`, `refusal` and `result`."""
+    """One of `share`, `warning`, `refusal`, `failure` and `result`."""
     print(json.dumps(members), file=sys.__stdout__, flush=True)
+
+
+def cause_of(error: BaseException) -> str:
+    """In one line."""
+    text = " ".join(str(error).split())[:500]
+    return text if text and not isinstance(error, LookupError) else repr(error)
+
+
+@contextlib.contextmanager
+def refusing(what: str) -> Iterator[None]:
+    """For a library's work on the user's files, where any exception is a fault of those."""
+    try:
+        yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        raise InvalidArgumentError(f"{what}: {cause_of(error)}") from error

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from quantd import ops
+from quantd._model import casts
 from quantd._quantized import Quantized
 
 _TYPES = {
@@ -43,25 +44,26 @@ def _bytes(stored: dict[str, Any], device: torch.device) -> torch.Tensor:
 
 
 def _values(piece: dict[str, Any], device: torch.device) -> torch.Tensor:
-    data = _bytes(piece["data"], device)
     if "format" not in piece:
-        return data.view(_TYPES[piece["data"]["dtype"]]).view(piece["data"]["shape"])
+        stored = piece["data"]
+        return _bytes(stored, device).view(_TYPES[stored["dtype"]]).view(stored["shape"])
     rows, columns = piece["shape"]
-    scale = _bytes(piece["scale"], device)
+    data, scale = (_bytes(piece[part], casts.device_near(device)) for part in ("data", "scale"))
     if piece["format"].startswith(("fp8", "int4")):
         scale = scale.view(_TYPES[piece["scale"]["dtype"]]).float()
     down = {"fp8-tensor": 1, "fp8-block": -(-rows // 128)}.get(piece["format"], rows)
     parts = data.view(rows, -1), scale.view(down, -1), piece.get("global_scale")
     values = ops.dequantize(Quantized(piece["format"], (rows, columns), *parts), torch.float32)
     if piece.get("cast_again"):
-        return ops.dequantize(ops.quantize(values, "fp8-block", scale_rounding="power_of_two"))
-    return values
+        values = casts.through(values, "fp8-block", scale_rounding="power_of_two")
+    return values.to(device)
 
 
 def read(tensor: dict[str, Any], device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     """One of a listing's tensors. If it holds floats, they are of `dtype`."""
     shape, pieces = tensor["shape"], tensor["pieces"]
-    dtype = dtype if _TYPES[tensor["dtype"]].is_floating_point else _TYPES[tensor["dtype"]]
+    if not (_TYPES[tensor["dtype"]].is_floating_point and dtype.is_floating_point):
+        dtype = _TYPES[tensor["dtype"]]
     if 0 in shape:
         return torch.empty(shape, dtype=dtype, device=device)
     if len(pieces) == 1 and not pieces[0]["transposed_rows"]:

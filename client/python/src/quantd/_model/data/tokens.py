@@ -1,8 +1,7 @@
-"""The tokens that a model is run on."""
+"""The ids that a model's own tokenizer or processor gives a text or a chat."""
 
+import functools
 import json
-import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,115 +9,105 @@ import torch
 import transformers
 
 from quantd._errors import InvalidArgumentError
-from quantd._model.request import Request
+from quantd._model.data.records import Chat
+from quantd._model.data.templates import spelling_for
+from quantd._model.forward import Batch
+from quantd._model.request import refusing
 
-_TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json"
-# No token of a real vocabulary has more.
-_CHARACTERS_OF_A_TOKEN = 32
+_TOKENIZER_FILES = "tokenizer.json tokenizer.model tokenizer_config.json tekken.json spiece.model"
+_TOKENIZER_FILES += " vocab.json vocab.txt"
+_PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json"
 
 
 def has_tokenizer(folder: str) -> bool:
-    return any(Path(folder, name).exists() for name in _TOKENIZER_FILES)
+    return any(Path(folder, name).exists() for name in _TOKENIZER_FILES.split())
 
 
-def window_of(config: Any, most: int) -> int:
-    return min(getattr(config.get_text_config(), "max_position_embeddings", None) or most, most)
+def _row(ids: list[int]) -> torch.Tensor:
+    return torch.tensor([ids], dtype=torch.long)
 
 
-def random_windows(config: Any, count: int, window: int, seed: int) -> list[list[int]]:
-    """Ids that are log-uniform, as those of text roughly are."""
-    text = config.get_text_config()
-    uniform = torch.rand(count, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
-    tokens = (uniform * math.log(text.vocab_size)).exp().long()
-    first = getattr(text, "bos_token_id", None)
-    if isinstance(first, int) and 0 <= first < text.vocab_size:
-        tokens[::window] = first
-    return [part.tolist() for part in torch.split(tokens, window)]
+class Encoder:
+    def __init__(self, folder: str, trust: bool, answers_apart: bool) -> None:
+        """With `answers_apart`, the model has a decoder that takes an answer by itself."""
+        if not has_tokenizer(folder):
+            raise InvalidArgumentError(f"{folder} has no tokenizer, which --text needs")
+        self._folder, self._trust, self._answers_apart = folder, trust, answers_apart
+        with refusing(f"the tokenizer of {folder} cannot be read"):
+            for name in ("tokenizer.json", "tokenizer_config.json"):
+                if (path := Path(folder, name)).exists() and b"}" not in path.read_bytes()[-8:]:
+                    raise ValueError(f"{name} is cut off")
+            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=trust
+            )
+        self.longest = int(self._tokenizer.model_max_length)
 
+    @functools.cached_property
+    def _processor(self) -> Any:
+        """None if the model has only a tokenizer."""
+        if not any(Path(self._folder, name).exists() for name in _PROCESSOR_FILES):
+            return None
+        with refusing(f"the processor of {self._folder} cannot be read"):
+            auto: Any = transformers.AutoProcessor
+            found = auto.from_pretrained(self._folder, trust_remote_code=self._trust)
+        return found if isinstance(found, transformers.ProcessorMixin) else None
 
-def _records(text: str, name: str) -> Iterator[tuple[str, Any]]:
-    """Each record of JSON Lines or of a JSON list, with its place."""
-    try:
-        whole = json.loads(text)
-    except ValueError:
-        whole = None
-    if isinstance(whole, list | dict):
-        for number, record in enumerate(whole if isinstance(whole, list) else [whole], 1):
-            yield f"{name}: record {number}", record
-        return
-    for number, line in enumerate(text.split("\n"), 1):
-        try:
-            if line.strip():
-                yield f"{name}: line {number}", json.loads(line)
-        except ValueError as error:
-            raise InvalidArgumentError(f"{name}: line {number} is not JSON: {error}") from None
+    @functools.cached_property
+    def _applier(self) -> Any:
+        """What has the chat template. None if nothing has."""
+        if getattr(self._processor, "chat_template", None):
+            return self._processor
+        # Mistral's tokenizers have theirs in code.
+        own = getattr(self._tokenizer, "chat_template", "in code")
+        if not own and (path := Path(self._folder, "chat_template.json")).exists():
+            with refusing(str(path)):
+                own = self._tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
+        return self._tokenizer if own else None
 
+    def windows(self, text: str, size: int) -> list[Batch]:
+        """The text in sequences of at most `size`, each with the tokenizer's own ends."""
+        found = self._tokenizer(text.encode().decode(), return_special_tokens_mask=True)
+        ids, added = found["input_ids"], found["special_tokens_mask"]
+        if all(added):
+            return []
+        first, last = added.index(0), len(ids) - added[::-1].index(0)
+        before, body, after = ids[:first], ids[first:last], ids[last:]
+        # transformers' docs say not to add them to a text that a template has given them.
+        if before and body[: len(before)] == before:
+            del body[: len(before)]
+        step = max(size - len(before) - len(after), 1)
+        starts = range(0, len(body), step)
+        return [{"input_ids": _row(before + body[at : at + step] + after)} for at in starts]
 
-def _as_text(message: dict[str, Any]) -> dict[str, Any]:
-    """Its content may be absent, as in a tool's call, or a list of parts."""
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        content = "".join(p.get("text", "") if isinstance(p, dict) else str(p) for p in content)
-    return message | {"content": content}
+    def _with_no_template(self, chat: Chat, size: int) -> list[Batch]:
+        if chat.pair is None:
+            raise InvalidArgumentError(
+                f"{self._folder} has no chat template, which chats need; give plain text, or name "
+                "a field that has some with --column"
+            )
+        question, answer = chat.pair
+        if self._answers_apart and answer and not chat.media():
+            options = {"truncation": True, "max_length": size}
+            ids = self._tokenizer(question, text_target=answer, **options)
+            return [{key: _row(ids[key]) for key in ("input_ids", "labels")}]
+        text = "\n\n".join(filter(None, chat.pair))
+        if not chat.media():
+            return self.windows(text, size)
+        images = [transformers.image_utils.load_image(part["image"]) for part in chat.media()]
+        return [dict(self._processor(images=images, text=text, return_tensors="pt"))]
 
-
-def _chat(tokenizer: Any, messages: list[dict[str, Any]], place: str) -> str:
-    messages = [_as_text(message) for message in messages]
-    if tokenizer.chat_template is None:
-        return "\n\n".join(str(message["content"]) for message in messages)
-    try:
-        return str(tokenizer.apply_chat_template(messages, tokenize=False))
-    except Exception as error:
-        raise InvalidArgumentError(f"{place}: the chat template refuses it: {error}") from None
-
-
-def _documents(text: str, name: str, tokenizer: Any) -> Iterator[str]:
-    named = name.lower().endswith((".jsonl", ".ndjson", ".json"))
-    first = text.lstrip().partition("\n")[0]
-    if not named and not (first.startswith("{") and ('"text"' in first or '"messages"' in first)):
-        yield text.replace("\r\n", "\n")
-        return
-    for place, record in _records(text, name):
-        messages = record.get("messages") if isinstance(record, dict) else None
-        if messages and isinstance(messages, list) and all(isinstance(m, dict) for m in messages):
-            yield _chat(tokenizer, messages, place)
-        elif isinstance(record, dict) and isinstance(record.get("text"), str):
-            yield record["text"]
-        else:
-            raise InvalidArgumentError(f"{place} has neither `text` nor `messages`")
-
-
-def text_windows(
-    request: Request, folder: str, path: Path, count: int, window: int
-) -> list[list[int]]:
-    """The text's first tokens. Each window starts as the tokenizer starts a text."""
-    if not has_tokenizer(folder):
-        raise InvalidArgumentError(f"{folder} has no tokenizer, which --text needs")
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
-        folder, trust_remote_code=request.trust_remote_code
-    )
-    start = [one for one in tokenizer("a").input_ids[:1] if one == tokenizer.bos_token_id]
-    between = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    text = path.read_bytes().decode(errors="replace")
-    if "\0" in text:
-        raise InvalidArgumentError(f"{request.text_name} is not text")
-    tokens: list[int] = []
-    for document in filter(str.strip, _documents(text, request.text_name, tokenizer)):
-        part = document[: count * _CHARACTERS_OF_A_TOKEN].encode(errors="replace").decode()
-        tokens += between * bool(tokens) + tokenizer(part, add_special_tokens=False).input_ids
-        if len(tokens) >= count:
-            break
-    step = window - len(start)
-    whole, rest = divmod(count, window)
-    del tokens[whole * step + max(rest - len(start), 0) :]
-    windows = [start + tokens[first : first + step] for first in range(0, len(tokens), step)]
-    if not windows or len(windows[0]) < 2:
-        raise InvalidArgumentError(f"{request.text_name} has too little text")
-    return windows
-
-
-def batches_of(windows: list[list[int]], size: int) -> list[torch.Tensor]:
-    """A last window that is short is a batch of its own."""
-    full = [window for window in windows if len(window) == len(windows[0])]
-    short = [torch.tensor([window]) for window in windows[len(full) :]]
-    return [*torch.split(torch.tensor(full), size), *short]
+    def chat(self, chat: Chat, size: int) -> list[Batch]:
+        """All of it in one sequence, however long, if the model has a template."""
+        if (media := chat.media()) and self._processor is None:
+            raise InvalidArgumentError(
+                f"the data has {media[0]['type']} parts, and {self._folder} has no processor for them"
+            )
+        if self._applier is None:
+            return self._with_no_template(chat, size)
+        applier, options = self._applier, dict(chat.options)
+        if media and applier is not self._processor:
+            applier, options["chat_template"] = self._processor, self._tokenizer.chat_template
+        apply = functools.partial(applier.apply_chat_template, **options)
+        messages = spelling_for(chat, lambda messages: str(apply(messages, tokenize=False)))
+        found = apply(messages, tokenize=True, return_dict=True, return_tensors="pt")
+        return [dict(found) if media else {"input_ids": found["input_ids"]}]

@@ -1,0 +1,203 @@
+"""Reads the rows of one file of data, a few at a time.
+
+`datasets` opens every file, and reads tables. Its reader of JSON is not used, since that holds a
+whole list in memory, and forces one schema on all records, which changes tools and their calls.
+"""
+
+import csv
+import glob
+import io
+import itertools
+import json
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any, BinaryIO, TextIO
+
+import datasets
+import ijson
+import pandas
+import pyarrow.dataset
+from datasets.utils.file_utils import xopen
+
+from quantd._errors import InvalidArgumentError
+from quantd._model.request import refusing
+
+# A long text is sampled in passages of about so many characters.
+PASSAGE = 1 << 16
+_ROWS_AT_ONCE = 256
+_PACKED = {".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip"}
+_JSON = {".json", ".jsonl", ".ndjson"}
+_SPREADSHEETS = {".xlsx", ".xls", ".ods"}
+_TABLES: dict[str, dict[str, Any]] = {
+    ".arrow": {"path": "arrow"},
+    ".tar": {"path": "webdataset"},
+    ".parquet": {
+        "path": "parquet",
+        "batch_size": _ROWS_AT_ONCE,
+        # Otherwise it holds a row group, which may be the whole file.
+        "fragment_scan_options": pyarrow.dataset.ParquetFragmentScanOptions(
+            pre_buffer=False, use_buffered_stream=True, buffer_size=4 << 20
+        ),
+    },
+}
+
+
+@dataclass(slots=True)
+class Row:
+    fields: Any
+    # For messages, as "chats.jsonl: line" and 7.
+    place: str
+    number: int
+    # The file, beside which its images are.
+    file: str = ""
+    # Makes the fields whole. That is slow, so it waits until the row is chosen.
+    decode: Callable[[Any], Any] = lambda fields: fields
+
+    def where(self) -> str:
+        return f"{self.place} {self.number}"
+
+
+def passages(pieces: Iterator[str]) -> Iterator[str]:
+    """The same text, cut at the ends of lines or else between words."""
+    text = ""
+    for piece in pieces:
+        text, start = text + piece, 0
+        while len(text) - start > PASSAGE:
+            span = start + PASSAGE // 2, start + PASSAGE
+            end = text.rfind("\n", *span) + 1 or max(text.rfind(" ", *span), 0) or span[1]
+            yield text[start:end]
+            start = end
+        text = text[start:]
+    yield text
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table gives each record a null for every key that another has."""
+    if isinstance(value, list):
+        return [_without_nulls(one) for one in value]
+    if isinstance(value, dict):
+        return {key: _without_nulls(one) for key, one in value.items() if one is not None}
+    return value
+
+
+def _decoded(feature: Any, value: Any) -> Any:
+    if value is None:
+        return None
+    if isinstance(feature, datasets.Json):
+        return json.loads(value)
+    if isinstance(feature, dict):
+        held = {key: one for key, one in value.items() if one is not None}
+        return {key: _decoded(feature.get(key), one) for key, one in held.items()}
+    if isinstance(feature, datasets.List | datasets.LargeList):
+        return [_decoded(feature.feature, one) for one in value]
+    return _without_nulls(value)
+
+
+def rows_of_table(table: Any, shown: str, file: str = "") -> Iterator[Row]:
+    """`table` is a streamed dataset."""
+    numbers = itertools.count(1)
+
+    def decode(fields: Any) -> Any:
+        return _decoded(table.features, fields)
+
+    for batch in table.with_format("arrow").iter(_ROWS_AT_ONCE):
+        for fields in batch.to_pylist():
+            yield Row(fields, f"{shown}: row", next(numbers), file, decode)
+
+
+def _load_table(file: str, work: str, **options: Any) -> Any:
+    return datasets.load_dataset(
+        data_files=glob.escape(file), split="train", streaming=True, cache_dir=work, **options
+    )
+
+
+def _rows_of_csv(text: TextIO, file: str, shown: str, work: str) -> Iterator[Row]:
+    header = next(filter(str.strip, text), "")
+    # With one column there is no separator, and a spreadsheet may leave commas unquoted.
+    separator = max("\x1f,;\t", key=header.count)
+    names = [name.strip() for name in next(csv.reader([header], delimiter=separator), [])]
+    names = [n if n and n not in names[:i] else f"column {i + 1}" for i, n in enumerate(names)]
+    table = _load_table(
+        file,
+        work,
+        path="csv",
+        sep=separator,
+        encoding=text.encoding,
+        header=0,
+        names=names,
+        features=datasets.Features(dict.fromkeys(names, datasets.Value("string"))),
+        na_filter=False,
+        index_col=False,
+        chunksize=_ROWS_AT_ONCE,
+    )
+    # It would drop the cells that the header has no name for.
+    warnings.simplefilter("error", pandas.errors.ParserWarning)
+    for row in rows_of_table(table, shown, file):
+        row.fields = {name: cell.replace("\r\n", "\n") or None for name, cell in row.fields.items()}
+        yield row
+
+
+def _rows_of_json(text: TextIO, start: str, file: str, shown: str) -> Iterator[Row]:
+    if start.startswith("[") or start.partition("\n")[0].strip() == "{":
+        prefix = "item" if start.startswith("[") else ""
+        values = ijson.items(text, prefix, multiple_values=True, use_float=True)
+        for number, fields in enumerate(values, 1):
+            yield Row(fields, f"{shown}: record", number, file)
+        return
+    for number, line in enumerate(text, 1):
+        try:
+            if line := line.strip("\ufeff \t\n"):
+                yield Row(json.loads(line), f"{shown}: line", number, file)
+        except ValueError as error:
+            raise InvalidArgumentError(f"{shown}: line {number} is not JSON: {error}") from None
+
+
+def _rows_of_text(text: TextIO, shown: str) -> Iterator[Row]:
+    for number, passage in enumerate(passages(iter(lambda: text.read(PASSAGE), "")), 1):
+        if "\0" in passage:
+            raise InvalidArgumentError(f"{shown} is not text, or is UTF-16 with no byte order mark")
+        yield Row({"text": passage}, f"{shown}: passage", number)
+
+
+def _rows_of_stream(raw: BinaryIO, file: str, kind: str, shown: str, work: str) -> Iterator[Row]:
+    stream = io.BufferedReader(raw, PASSAGE)  # type: ignore[type-var]
+    head = stream.peek()
+    text = io.TextIOWrapper(stream, json.detect_encoding(head))
+    start = head.decode(text.encoding, "ignore").lstrip()
+    # A pipe has no name to tell by.
+    starts_a_record = start.lstrip("[ \t\r\n").startswith("{") and start.lstrip("[{ \t\r\n")[:1] == '"'
+    try:
+        if kind in (".csv", ".tsv"):
+            yield from _rows_of_csv(text, file, shown, work)
+        elif kind in _JSON or starts_a_record:
+            yield from _rows_of_json(text, start, file, shown)
+        else:
+            yield from _rows_of_text(text, shown)
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise InvalidArgumentError(
+            f"{shown} is not {error.encoding.upper()} text, near {near!r}; save it as UTF-8"
+        ) from None
+
+
+def rows_of_file(file: str, shown: str, work: str) -> Iterator[Row]:
+    """`file` is a path, or an address that `datasets` gave."""
+    kinds = PurePosixPath(file.partition("::")[0].lower()).suffixes or [""]
+    packed = kinds[-1] in _PACKED
+    kind = ["", *kinds][-1 - packed]
+    if kind in _SPREADSHEETS:
+        raise InvalidArgumentError(f"{shown} is a spreadsheet; save it as CSV")
+    with refusing(shown):
+        if packed and kind != ".tar":
+            manager = datasets.StreamingDownloadManager()
+            for inner in manager.iter_files(manager.extract(file)):
+                if inner == file:
+                    raise InvalidArgumentError(f"{shown} is not compressed as its name says")
+                yield from rows_of_file(inner, shown, work)
+        elif kind in _TABLES:
+            yield from rows_of_table(_load_table(file, work, **_TABLES[kind]), shown, file)
+        else:
+            with xopen(file, "rb") as raw:
+                yield from _rows_of_stream(raw, file, kind, shown, work)
