@@ -24,35 +24,35 @@ from tests.support.tiny import save_tokenizer
 from tests.support.worker import request_of
 
 # Two are alike in length, so that they share a batch.
-LENGTHS = 80, 57, 80
+LENGTHS = 60, 41, 60
 _TOLERANCE = 2e-3
+# This rounds keys and values to NVFP4 between the cache and attention, where quantd measures them.
+ROUNDS_ITS_CACHE = {"kolibri1_1": 0.07}
 
 
-def _write_text(path, config):
-    """BART's classifier wants each sequence to end with its one EOS."""
+def _write_text(path, source):
+    """Returns its ids. BART's classifier wants each sequence to end with its one EOS."""
+    config = transformers.AutoConfig.from_pretrained(source)
     generator, end = torch.Generator().manual_seed(0), getattr(config, "eos_token_id", None)
     rows = [torch.randint(8, 200, (n,), generator=generator).tolist() for n in LENGTHS]
     if config.is_encoder_decoder and isinstance(end, int) and end < 8:
         rows = [[*row[:-1], end] for row in rows]
-    path.write_text("".join(json.dumps({"text": " ".join(map(str, r))}) + "\n" for r in rows))
-    return [torch.tensor([row]) for row in rows]
+    texts = [" ".join(map(str, row)) for row in rows]
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    return [tokenizer(text, return_tensors="pt").input_ids for text in texts]
 
 
-def _differs(found, expected):
+def _differs(found, expected, tolerance=_TOLERANCE):
     found, expected = (torch.as_tensor(one).double() for one in (found, expected))
     return found.shape != expected.shape or not (
-        (found - expected).norm() <= _TOLERANCE * expected.norm()
+        (found - expected).norm() <= tolerance * expected.norm()
     )
 
 
-def _expert_key(name, expert, statistics):
-    """Its block's expert of that number, on the side that the matrix is on."""
-    block = re.match(r".*?\.\d+\.", name)[0]
-    number = expert if expert is not None else re.search(r"experts\.(?:\w+_)?(\d+)", name)[1]
-    pattern = rf"{re.escape(block)}.*experts\.(\w+_)?{number}\.(in|inner)/tokens"
-    inner = bool(re.search(r"down|\.w2\b|\.wo\b|\.fc2\b|output_linear", name))
-    keys = [key.removesuffix("/tokens") for key in statistics if re.fullmatch(pattern, key)]
-    return next((key for key in keys if key.endswith(".inner") == inner), None)
+def _expert_key(name, expert, holder):
+    side = "inner" if re.search(r"down|[._]w2|\.wo\b|\.fc2|output_linear", name) else "in"
+    return f"{name.rsplit('.', 2)[0] if expert is None else f'{holder}.{expert}'}.{side}"
 
 
 def _check_inputs(seen, statistics, shared, listing):
@@ -64,7 +64,7 @@ def _check_inputs(seen, statistics, shared, listing):
         module = name.removesuffix(".weight")
         key = shared.get(module, module)
         if tensor["experts"]:
-            key = _expert_key(name, expert, statistics)
+            key = _expert_key(name, expert, tensor["experts"])
         if f"{key}/tokens" not in statistics:
             yield f"{name} has no statistics"
         else:
@@ -93,12 +93,21 @@ def _check_weights(seen, report):
     """Every weight that is quantized and has seen enough tokens is cast with statistics."""
     counts = {name: sum(map(len, x)) for (name, expert), x in seen.inputs.items() if expert is None}
     for row in report["tensors"]:
-        if row["action"] == "quantize" and counts.get(row["name"], 0) >= 32:
-            if not row.get("statistics"):
-                yield f"{row['name']} is cast with no statistics"
+        name = row["name"]
+        if row["action"] != "quantize" or row.get("statistics"):
+            continue
+        if name not in counts and (expert := re.fullmatch(r"(.*\.)\w+\.experts\.(\d+)\..*", name)):
+            stacks = (
+                sum(map(len, x))
+                for (stack, number), x in seen.inputs.items()
+                if stack.startswith(expert[1]) and number == int(expert[2])
+            )
+            counts[name] = min(stacks, default=0)
+        if counts.get(name, 0) >= 32:
+            yield f"{name} is cast with no statistics"
 
 
-def _check_caches(seen, statistics, tensors):
+def _check_caches(seen, statistics, tensors, tolerance):
     """`tensors` are of a checkpoint with KV scales."""
     modules = {name.removesuffix(".k_scale") for name in tensors if name.endswith(".k_scale")}
     expected = defaultdict(lambda: torch.zeros(2))
@@ -117,7 +126,8 @@ def _check_caches(seen, statistics, tensors):
             if (found < torch.maximum(latent, expected[module][0]) * (1 - _TOLERANCE)).any():
                 yield f"{module} has scales that clip its cache"
         elif module in expected:
-            if _differs(found, expected[module]):
+            # A range of zero gives no scale.
+            if _differs(found * (expected[module] > 0), expected[module], tolerance):
                 yield f"{module} caches up to {expected[module].tolist()}, not {found.tolist()}"
         elif ran and f"{module}.keys/amax" not in statistics:
             yield f"{module} has no range for its cache"
@@ -159,7 +169,7 @@ def _check_evaluate(work, source, sequences, seen, flags):
         right, found = (one.flatten(0, -2).log_softmax(-1) for one in (right, found))
         each = (right.exp() * (right - found)).where(right > -torch.inf, 0).sum(-1)
         # A causal model's last prediction is of no token of the text.
-        terms += each[-ids.numel() : -1 if report["predictions"] == sum(LENGTHS) - 3 else None]
+        terms += each[-ids.numel() : -1 if report["predictions"] == report["tokens"] - 3 else None]
     expected = torch.stack(terms).mean().item()
     if abs(report["kl_divergence"] - expected) > 0.02 * expected + 1e-6:
         yield f"the KL divergence is {report['kl_divergence']}, and not {expected}"
@@ -172,14 +182,14 @@ def check(folder, work, server):
     taken = quantctl("quantize", source, work / "a", "--format=nvfp4", "--dry-run", flags[0], code=None)
     if taken.returncode != 0:
         return {"outcome": "not quantized", "why": taken.stderr.splitlines()[-1]}
-    sequences = _write_text(work / "text.jsonl", transformers.AutoConfig.from_pretrained(source))
+    sequences = _write_text(work / "text.jsonl", source)
     try:
         seen, fault = plain.run(source, sequences), None
     except Exception as error:
         seen, fault = None, cause_of(error)
     path = work / "statistics.safetensors"
     request = request_of("calibrate", source, path, "--text", work / "text.jsonl")
-    request |= {"work": str(work), "statistics": str(path), "on_cpu": True, "tokens": sum(LENGTHS)}
+    request |= {"work": str(work), "statistics": str(path), "on_cpu": True}
     try:
         calibrate.run(Request(**request))
     except InvalidArgumentError as error:
@@ -194,7 +204,12 @@ def check(folder, work, server):
     job = "quantize", source, work / "out", "--format=nvfp4", "--statistics", path, *flags, "--json"
     cached = quantctl(*job, "--kv-cache=fp8", code=None)
     faults += _check_weights(seen, json.loads((cached if cached.returncode == 0 else quantctl(*job)).stdout))
-    faults += _check_caches(seen, statistics, read_model(work / "out"))
+    # For an engine, more kinds of stack are split into experts and quantized.
+    planned = quantctl(*job[:2], work / "b", *job[3:6], "--for=vllm", "--dry-run", "--json", code=None)
+    if planned.returncode == 0:
+        faults += _check_weights(seen, json.loads(planned.stdout))
+    tolerance = ROUNDS_ITS_CACHE.get(folder.name.partition("@")[0], _TOLERANCE)
+    faults += _check_caches(seen, statistics, read_model(work / "out"), tolerance)
     if seen.logits[0] is not None:
         faults += _check_evaluate(work, source, sequences, seen, flags)
     return {

@@ -21,7 +21,8 @@ _FIRST_FACTOR = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.baddbmm: 1}
 
 
 def _hashes(rows):
-    bits = rows.float().contiguous().view(torch.int32).long()
+    # With no exponents, since RWKV halves some weights as it starts.
+    bits = torch.frexp(rows.float()).mantissa.contiguous().view(torch.int32).long()
     factors = torch.randint(1 << 20, bits.shape[-1:], generator=torch.Generator().manual_seed(0))
     return (bits * factors).sum(-1).tolist()
 
@@ -94,7 +95,7 @@ def _calls(model):
     parts = [model] + [
         one
         for name, one in model.named_modules()
-        if name.rpartition(".")[2] in ("language_model", "text_model", "thinker")
+        if name.rpartition(".")[2] in ("language_model", "text_model", "thinker", "vlm")
     ]
     for part in parts:
         parameters = inspect.signature(part.forward).parameters
@@ -112,7 +113,12 @@ def _calls(model):
 def load(folder):
     name = json.loads((folder / "config.json").read_text())["architectures"][0]
     options = {"dtype": torch.float32, "experts_implementation": "eager"}
-    return getattr(transformers, name).from_pretrained(folder, **options)
+    model, found = getattr(transformers, name).from_pretrained(
+        folder, output_loading_info=True, **options
+    )
+    if found["missing_keys"]:
+        raise ValueError(f"transformers loads no {min(found['missing_keys'])}")
+    return model
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Runs the oracle over architectures. `run` beside this file is the usual way in."""
+"""Runs the oracle over architectures: `./bazelw run //tests/calibration:sweep [TYPE...]`."""
 
 import argparse
 import functools
@@ -21,8 +21,9 @@ from tests.loaders import models
 from tests.support.programs import Daemon
 from tools.architectures.shrink import tiny_configs
 
-_SHARING = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "per_layer_config": None}
+_SHARING = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 8}
 _SHARING["layer_types"] = ["sliding_attention", "full_attention"] * 2
+_GEMMA_4 = _SHARING | {"per_layer_config": {"1": {"head_dim": 256}, "3": {"head_dim": 256}}}
 # Kinds of model that the loaders' tests lack: a type, a class, and any other settings.
 OTHERS = {
     "albert@masked": ("albert", "AlbertForMaskedLM", {"num_hidden_layers": 3}),
@@ -33,7 +34,13 @@ OTHERS = {
     "clip@both": ("clip", "CLIPModel", {}),
     "deberta-v2@tagger": ("deberta-v2", "DebertaV2ForTokenClassification", {}),
     "distilbert@masked": ("distilbert", "DistilBertForMaskedLM", {}),
-    "gemma4_text@sharing": ("gemma4_text", "Gemma4ForCausalLM", _SHARING),
+    "gemma4_text@sharing": ("gemma4_text", "Gemma4ForCausalLM", _GEMMA_4),
+    "gemma3n_text@sharing": ("gemma3n_text", "Gemma3nForCausalLM", _SHARING),
+    "mistral_large4@sharing": (
+        "mistral_large4",
+        "MistralLarge4ForConditionalGeneration",
+        {"text_config": {"kv_source_layers": [0, 1, 1, 3]}},
+    ),
     "llama@classifier": ("llama", "LlamaForSequenceClassification", {}),
     "m2m_100@generator": ("m2m_100", "M2M100ForConditionalGeneration", {}),
     "marian@generator": ("marian", "MarianMTModel", {}),
@@ -50,7 +57,7 @@ OTHERS = {
 }
 
 
-def _save(work, name):
+def save(work, name):
     if name not in OTHERS:
         return models.save_forms(name, work)
     model_type, class_name, settings = OTHERS[name]
@@ -64,7 +71,7 @@ def _check(server, name):
     results = {}
     with tempfile.TemporaryDirectory() as work:
         try:
-            folders = _save(Path(work, "models"), name)
+            folders = save(Path(work, "models"), name)
         except Exception as error:
             return {name: {"outcome": "no tiny model", "why": repr(error)[:200]}}
         for folder in folders:

@@ -182,9 +182,12 @@ def test_statistics_of_another_model_or_with_a_nan_are_refused(dense, tmp_path):
     assert "is not a file that `quantctl calibrate` wrote" in line
 
 
-def test_chats_saved_on_windows_are_read(dense, tmp_path):
+def test_texts_and_chats_saved_on_windows_are_read(dense, tmp_path):
     records = [{"text": LINES[0]}, {"messages": [{"role": "user", "content": LINES[1]}]}]
-    records += [{"messages": [{"content": [{"type": "text", "text": one}]} for one in LINES[2:]]}]
+    records += [
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": one}]}]}
+        for one in LINES[2:]
+    ]
     text = "".join(json.dumps(record) + "\r\n\r\n" for record in records)
     (tmp_path / "chats.jsonl").write_bytes(text.encode("utf-16"))
     steps = []
@@ -235,3 +238,27 @@ def test_a_long_text_is_sampled_at_every_place_in_a_window_alike(window):
     low_rank = found["low_rank"].float()
     # The leading eigenvalue is 1.5, of which what the least four have is left on the diagonal.
     assert (low_rank[0] @ low_rank[1]).item() == pytest.approx(0.63, abs=0.05)
+
+
+@pytest.mark.parametrize("of_an_expert", [False, True])
+def test_a_layer_that_runs_again_sums_up_as_if_it_had_run_once(of_an_expert):
+    random = torch.Generator().manual_seed(0)
+    # Each visit has directions of its own.
+    visits = [
+        torch.randn(n, 3, generator=random) @ torch.randn(3, 96, generator=random)
+        + torch.randn(n, 96, generator=random)
+        for n in (20, 600, 300)
+    ]
+    once, summary = Moments(visits[0], of_an_expert, 1), None
+    for x in visits:
+        once.add(x)
+        again = Moments(x, of_an_expert, 1)
+        if summary:
+            again.resume(summary)
+        again.add(x)
+        summary = again.summary() | {"squares": again.squares}
+    expected = once.summary()
+    for part in ("tokens", "amax", "mean_squares"):
+        torch.testing.assert_close(summary[part], expected[part])
+    found, right = (one["low_rank"].float() @ one["low_rank"].float().T for one in (summary, expected))
+    assert (found - right).norm() < 0.1 * right.norm()

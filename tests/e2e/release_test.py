@@ -194,13 +194,31 @@ def test_calibrate_gives_the_statistics_that_it_gave(stored, source):
     if source == "llama":
         assert_has_all_of(report, read_json(stored / "calibrate.json"))
     about, new = statistics_in(path)
-    assert_has_all_of(about, old_about)
+    assert_has_all_of(about, {k: v for k, v in old_about.items() if k not in ("version", "identity")})
     assert len(old) >= 18
     # Their last bits are PyTorch's, and so differ from one CPU to another.
     for name, tensor in old.items():
         assert new[name].shape == tensor.shape, name
         tolerance = 0.02 if name.endswith("/low_rank") else 1e-4
         assert (new[name] - tensor).norm() <= tolerance * tensor.norm(), name
+
+
+@stored_by("0.2.0")
+def test_old_statistics_are_refused_for_a_quantized_copy_and_lose_their_unsound_ranges(stored):
+    flags = ["--format=nvfp4-w4a4", "--statistics", "statistics-llama.safetensors"]
+    quantctl("quantize", "llama", "fp8", "--format=fp8-row")
+    assert "nothing shows" in quantctl("quantize", "fp8", "out", *flags, code=2).stderr
+    # So that release saw Gemma 4's last layers.
+    module, tensors = "model.layers.0.mlp.down_proj", load_file(flags[-1])
+    tensors = {k: v.clone() for k, v in tensors.items() if not k.startswith(f"{module}/")}
+    tensors |= {f"{module}/tokens": torch.tensor([2]), f"{module}/amax": torch.tensor([1e-3])}
+    with safe_open(flags[-1], "pt") as file:
+        save_file(tensors, "few.safetensors", file.metadata())
+    done = quantctl("quantize", "llama", "few", *flags[:-1], "few.safetensors")
+    assert "is of version 1" in done.stderr and f"such as {module}" in done.stderr
+    quantctl("quantize", "llama", "none", flags[0])
+    scales = [read_model(stored / one)[f"{module}.input_global_scale"] for one in ("few", "none")]
+    assert scales[0] == scales[1]
 
 
 def finish_the_half_done_job(stored, flags, parts=None):

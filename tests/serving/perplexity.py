@@ -11,24 +11,31 @@ import multiprocessing
 import statistics
 import sys
 import tempfile
-import types
 from pathlib import Path
 
 from tests.serving import host
 from tests.serving.forks import in_fork
 from tests.support.programs import quantctl, quantctl_json
+from tests.support.worker import request_of
 
 SCHEMES = [f"--format {name}" for name in ("fp8-row", "fp8-block", "mxfp4", "int4-32")]
 SCHEMES += ["--recipe nvfp4-mixed"]
-_MOST_APART, _WINDOW = 0.01, 1024
+_MOST_APART = 0.01
 
 
 def _windows(options):
     """Those that `evaluate` runs."""
-    from quantd._model.data import tokens
+    import torch
 
-    request = types.SimpleNamespace(trust_remote_code=False, text_name=options.text.name)
-    return tokens.text_windows(request, str(options.model), options.text, options.tokens, _WINDOW)
+    from quantd._model import evaluate
+    from quantd._model.layered import LayeredModel
+    from quantd._model.request import Request
+
+    text = "--text", options.text, "--tokens", options.tokens
+    request = Request(**request_of("evaluate", options.model, "--against", options.model, *text))
+    model = LayeredModel(request.original, torch.device("cpu"), None, False)
+    with tempfile.TemporaryDirectory() as request.work:
+        return [one["input_ids"][0].tolist() for one in evaluate.data_for(request, model).sequences]
 
 
 def _both(options, generation, windows, scheme):

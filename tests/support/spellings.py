@@ -78,17 +78,11 @@ def write_world(folder):
 def write_worker(folder, world):
     """The statistics that it makes are empty, and have the identity that quantctl asks for."""
     worker = folder / "worker"
-    worker.write_text(f"#!/bin/sh\ncp \"$3\" '{folder}/request.json'\n")
-    worker.chmod(0o755)
-    environment = os.environ | {"QUANTD_PYTHON": str(worker)}
-    quantctl("calibrate", world / "a/m", folder / "none", code=2, env=environment)
-    about = {
-        "version": 1,
-        "identity": json.loads((folder / "request.json").read_text())["identity"],
-    }
+    about = request_of("calibrate", world / "a/m", folder / "none")["about"]
     for path, amax in ((folder / "made", 1), (world / "a/s.safetensors", 2)):
         save_file({"a/amax": torch.ones(1) * amax}, path, {"quantd.statistics": json.dumps(about)})
     worker.write_text(WORKER)
+    worker.chmod(0o755)
     return str(worker)
 
 

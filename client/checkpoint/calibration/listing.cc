@@ -60,6 +60,14 @@ std::vector<Layer> LayersOf(const Architecture& architecture, const Plan& plan) 
   return std::move(layers).Finish();
 }
 
+// Whether its inputs are of interest. Experts in any other form are never quantized, and nothing
+// tells them or their sides apart.
+bool IsLinear(const Architecture& architecture, const TensorEntry& tensor, const ModuleInfo& info) {
+  if (info.kind == Kind::kStack)
+    return !info.holds.empty() && architecture.stacking() != Stacking::kUnknown;
+  return (info.kind == Kind::kLinear || info.kind == Kind::kGate) && IsMatrixWeight(tensor);
+}
+
 // The cast that a quantized layer's inputs get. Null for none.
 absl::StatusOr<Json> Describe(const Activations& activations, const Step& step) {
   if (!activations.format) return Json();
@@ -98,8 +106,7 @@ absl::StatusOr<Json> ListWeights(const Model& model, const std::optional<Server>
       const std::string_view leaf = LeafOf(absl::StripSuffix(tensor.name, ".weight"));
       listed = {{"dtype", tensor.dtype},
                 {"shape", tensor.shape},
-                {"linear", info.kind == Kind::kLinear || info.kind == Kind::kGate ||
-                               info.kind == Kind::kStack},
+                {"linear", IsLinear(architecture, tensor, info)},
                 {"experts", HolderOf(tensor, info)},
                 {"inner", IsDownProjection(info.holds.empty() ? leaf : info.holds)}};
     }

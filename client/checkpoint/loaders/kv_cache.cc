@@ -43,7 +43,8 @@ std::vector<std::string> CachingModules(const Model& model, std::span<const Laye
                 {"k_proj", "qkv_proj", "kv_b_proj", "query_key_value", "Wqkv", "wqkv"}) &&
         !model.Find(parent + ".A_log") && !model.Find(parent + ".dt_bias") &&
         !model.Find(parent + ".output_gate.weight") && LeafOf(parent) != "indexer";
-    (caches ? modules : others).insert(parent);
+    // Zaya has its projections one level further down.
+    (caches ? modules : others).emplace(LeafOf(parent) == "qkv_proj" ? ModuleOf(parent) : parent);
   }
   for (const std::string& module : others) {
     if (modules.contains(CacheOwner(model, module))) modules.insert(module);

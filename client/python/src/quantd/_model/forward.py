@@ -1,6 +1,7 @@
 """Calls any kind of model on tokens, and reads its predictions."""
 
 import inspect
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -17,6 +18,7 @@ from quantd._model.request import cause_of
 # whatever else a processor gave stands beside them.
 Batch = dict[str, Any]
 _TEXT_ALONE = {"input_ids", "labels"}
+_CROSS_ATTENTION = re.compile("cross_?attention|encoder_attn|encoder_decoder_attention")
 
 
 def has_media(batch: Batch) -> bool:
@@ -83,6 +85,20 @@ def _decoder_ids(part: Any, labels: Tensor) -> Tensor:
     return torch.nn.functional.pad(labels[:, :-1], (1, 0), value=start)
 
 
+def _text_models_in(model: LayeredModel) -> list[Any]:
+    """The largest first. Half of an encoder-decoder is none: it never runs without the other."""
+    if model.config.is_encoder_decoder:
+        return []
+    ranks = {}
+    for name, part in model.model.named_modules():
+        if name and isinstance(part, PreTrainedModel):
+            linear = [key for key, one in model.stored_in(part).items() if one["linear"]]
+            is_half = not _decodes(part) and any(map(_CROSS_ATTENTION.search, linear))
+            if linear and not is_half and "input_ids" in inspect.signature(part.forward).parameters:
+                ranks[part] = len(linear), any("language_model" in key for key in linear)
+    return sorted(ranks, key=ranks.__getitem__, reverse=True)
+
+
 class Output:
     def __init__(self, part: Any, batch: Batch, returned: Any) -> None:
         self._part, self._batch, self._returned = part, batch, returned
@@ -120,17 +136,8 @@ class Forward:
     def __init__(self, model: LayeredModel, products: Callable[[], int]) -> None:
         """`products` counts the products with a matrix so far."""
         self._model, self._products = model, products
-        parts = [
-            part
-            for part in model.model.modules()
-            if isinstance(part, PreTrainedModel)
-            and part is not model.model
-            and "input_ids" in inspect.signature(part.forward).parameters
-        ]
         # The whole, and then for a wrapper that will not run on text alone, its language model.
-        linear = {part: sum(t["linear"] for t in model.stored_in(part).values()) for part in parts}
-        parts.sort(key=lambda part: -linear[part])
-        self._parts = [model.model, *(part for part in parts if linear[part])]
+        self._parts = [model.model, *_text_models_in(model)]
 
     def head(self) -> torch.nn.Module | None:
         """The layer that gives the logits, unless it is one that can be quantized."""

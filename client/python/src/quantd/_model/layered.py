@@ -184,9 +184,18 @@ class LayeredModel:
                 if weight.is_linear():
                     self.mark(value, Matrix(weight.stored, value.dim() == 3))
 
+    def _compute(self, weight: _Weight) -> None:
+        """Some tables of positions are never stored, since a formula gives them."""
+        module: Any = weight.places[0][0]
+        if hasattr(module, "create_weight"):
+            table = module.create_weight().to(self.device, weight.absent.dtype)
+            weight.put(torch.nn.Parameter(table, requires_grad=False))
+
     def _value_of(self, weight: _Weight) -> torch.Tensor:
         with torch._C.DisableTorchFunction():
             self._load([weight])
+            if weight.value is weight.absent and not weight.stored:
+                self._compute(weight)
         if weight.value is weight.absent:
             raise InvalidArgumentError(f"{self.listing['folder']} has no weight for {weight.name}")
         value: torch.Tensor = weight.value

@@ -55,5 +55,7 @@ def refusing(what: str) -> Iterator[None]:
         yield
     except (Error, MemoryError):
         raise
+    except (ConnectionError, TimeoutError) as error:
+        raise Error(f"{what}: {cause_of(error)}") from error
     except Exception as error:
         raise InvalidArgumentError(f"{what}: {cause_of(error)}") from error

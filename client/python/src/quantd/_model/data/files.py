@@ -9,6 +9,7 @@ import glob
 import io
 import itertools
 import json
+import types
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -142,7 +143,8 @@ def _rows_of_csv(text: TextIO, file: str, shown: str, work: str) -> Iterator[Row
 def _rows_of_json(text: TextIO, start: str, file: str, shown: str) -> Iterator[Row]:
     if start.startswith("[") or start.partition("\n")[0].strip() == "{":
         prefix = "item" if start.startswith("[") else ""
-        values = ijson.items(text, prefix, multiple_values=True, use_float=True)
+        utf8 = types.SimpleNamespace(read=lambda size: text.read(size).encode())
+        values = ijson.items(utf8, prefix, multiple_values=True, use_float=True)
         for number, fields in enumerate(values, 1):
             yield Row(fields, f"{shown}: record", number, file)
         return

@@ -18,7 +18,7 @@ _ANSWERS = {"instruction": ("output", "response"), "prompt": ("completion", "res
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _SHAREGPT_ROLES |= {"chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
 _SHAREGPT_ROLES |= {"function": "tool", "function_response": "tool"}
-_IMAGE_KEYS = "image", "url", "path", "base64"
+_IMAGE_KEYS = {"image", "url", "path", "base64"}
 _IMAGE_MARK = "<image>"
 
 
@@ -147,7 +147,7 @@ def _place_images(chat: Chat, images: list[Any], file: str) -> None:
     for part, image in zip(empty, images, strict=False):
         part["image"] = image
     for part in parts:
-        for key in part.keys() & _IMAGE_KEYS - {"base64"}:
+        for key in part.keys() & (_IMAGE_KEYS - {"base64"}):
             part["image"] = _image(part.pop(key), file)
 
 

@@ -186,8 +186,8 @@ class _Reader:
 
 
 def _check_ids(model: LayeredModel, sequences: list[Batch]) -> None:
-    embedding = model.model.get_input_embeddings()
-    size = getattr(embedding, "num_embeddings", math.inf)
+    tables = (one for one in model.model.modules() if isinstance(one, torch.nn.Embedding))
+    size = max((table.num_embeddings for table in tables), default=math.inf)
     # Some models' ids for images lie past their embeddings.
     texts = (one["input_ids"] for one in sequences if not has_media(one))
     if (largest := max((int(ids.max()) for ids in texts), default=0)) >= size:

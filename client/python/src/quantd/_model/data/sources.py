@@ -31,7 +31,15 @@ class Source:
 
 def _builder(request: Request, path: str) -> Any:
     options = {"name": request.subset or None, "cache_dir": request.work}
-    builder = datasets.load_dataset_builder(path, **options)
+    try:
+        builder = datasets.load_dataset_builder(path, **options)
+    except ValueError as error:
+        if "Config name is missing" not in str(error):
+            raise
+        names = ", ".join(datasets.get_dataset_config_names(path))
+        raise InvalidArgumentError(
+            f"{request.text} needs --subset: its subsets are {names}"
+        ) from error
     # Images outnumber the file of records that names them.
     if builder.name == "imagefolder" and os.path.isdir(path):
         tables = sorted(one.name for kind in _BESIDE_IMAGES for one in Path(path).glob(kind))
@@ -109,6 +117,8 @@ def open_source(request: Request, splits: Sequence[str]) -> Source:
     """With no --split, it takes the first of `splits` that a set has, or else its only one."""
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
     datasets.disable_progress_bars()
+    # It would ask a second service for column types, which the files have too.
+    datasets.config.USE_PARQUET_EXPORT = False
     on_hub = not os.path.exists(request.text)
     if on_hub or os.path.isdir(request.text):
         with refusing(request.text):

@@ -14,9 +14,6 @@ from typing import Any
 from quantd._model.data.records import Chat, Message
 from quantd._model.request import cause_of
 
-# What a template writes when it takes a list of parts for a string.
-_NOTATION = "'type': '", '"type": "text"', '"type": "image"'
-
 
 def _content_as_it_is(message: Message) -> Message:
     return message
@@ -79,19 +76,28 @@ def _texts_of(chat: Chat) -> list[str]:
     return [text for one in texts if (text := one.rpartition("</think>")[2].strip())]
 
 
+def _shows_notation(messages: list[Message], rendered: str) -> bool:
+    """Whether the template took a list of parts for a string."""
+    for part in Chat(messages).parts():
+        if part["type"] == "text":
+            marks = repr(part), json.dumps(part), json.dumps(part, ensure_ascii=False)
+            if any(mark in rendered for mark in marks):
+                return True
+        elif f"'type': '{part['type']}'" in rendered:
+            return True
+    return False
+
+
 def spelling_for(chat: Chat, render: Callable[[list[Message]], str]) -> list[Message]:
     """Raises ValueError if no spelling shows any of the chat."""
     texts, best, errors = _texts_of(chat), None, []
-    own = "".join(texts) + json.dumps([chat.options, [m.get("tool_calls") for m in chat.messages]])
     for messages in _spellings(chat.messages):
         try:
             rendered = render(messages)
         except Exception as error:
             errors.append(f"the chat template refuses it: {cause_of(error)}")
             continue
-        if any(isinstance(one.get("content"), list) for one in messages) and any(
-            rendered.count(mark) > own.replace('"', mark[0]).count(mark) for mark in _NOTATION
-        ):
+        if _shows_notation(messages, rendered):
             errors.append("the chat template does not understand its parts")
             continue
         shown = sum(text in rendered for text in texts)
