@@ -74,11 +74,13 @@ class Flags {
 
   const Flags& Running(const std::string& otherwise) const {
     return Add("text", "DATA",
-               "Texts or chats: a file (text, JSON, CSV, Parquet), a folder or a Hugging Face dataset's id. The default is " +
+               "Texts or chats: a file (text, JSON, CSV, Parquet), a folder or a Hugging Face "
+               "dataset's id. The default is " +
                    otherwise)
         .Add("split", "NAME", "The split of that folder or dataset")
         .Add("subset", "NAME", "Its subset, if it has several")
-        .Add("column", "NAME", "The field that holds each record's text or chat, if it has no usual name")
+        .Add("column", "NAME",
+             "The field that holds each record's text or chat, if it has no usual name")
         .Add("tokens", "N", "How many tokens to run, at most")
         .Add("trust_remote_code", "", "Runs the code in the model's own folder");
   }

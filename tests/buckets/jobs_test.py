@@ -12,7 +12,8 @@ from tests.buckets.conftest import FLAGS, job, run
 from tests.support import chaos
 from tests.support.gateway import Gateway, Refusal
 from tests.support.models import read_files
-from tests.support.programs import QUANTCTL, program, wait_for
+from tests.support.programs import QUANTCTL, program, quantctl, wait_for
+from tests.support.tiny import save_model
 
 
 def test_the_suite_of_every_output_passes(bucket):
@@ -104,6 +105,27 @@ def test_a_killed_job_resumes(bucket, expected):
     assert "other options" in other.stderr
     assert json.loads(run(bucket, job(bucket, "killed", "--json")).stdout)["resumed_files"] >= 5
     assert bucket.files("killed") == expected
+
+
+@pytest.mark.usefixtures("installed")
+def test_a_job_calibrates_once_and_only_for_a_prefix_that_it_may_have(bucket, tmp_path):
+    bucket.upload(save_model(tmp_path / "llama"), "llama")
+    command = job(bucket, "calibrated", "--calibrate", "--tokens=64", "--json", source="llama")
+
+    def refuse_the_weights(request):
+        return Refusal(403, "AccessDenied") if "/calibrated/model-00002" in request.path else None
+
+    with Gateway(bucket.port, refuse_the_weights) as gateway:
+        run(bucket, command, gateway, code=2)
+    assert ".quantd/statistics.safetensors" in bucket.names("calibrated")
+    other = [word.replace("=64", "=32") for word in command]
+    assert "other options" in run(bucket, other, code=2, QUANTD_PYTHON="false").stderr
+    report = json.loads(run(bucket, command, QUANTD_PYTHON="false").stdout)
+    assert report["calibration"]["resumed"] and report["resumed_files"] > 0
+    assert not any(name.startswith(".quantd") for name in bucket.names("calibrated"))
+    assert "--overwrite" in run(bucket, other, code=2, QUANTD_PYTHON="false").stderr
+    quantctl("quantize", tmp_path / "llama", tmp_path / "out", *command[3:])
+    assert bucket.files("calibrated") == read_files(tmp_path / "out")
 
 
 @pytest.mark.parametrize("fault", ["cut", Refusal(503, "SlowDown"), Refusal(500, "ItsOwnWord")])

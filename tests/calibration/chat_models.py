@@ -29,7 +29,9 @@ TEMPLATES = {
     # As SmolVLM's: it shows nothing of a string.
     "parts": _template(_PARTS),
     # As Gemma 3's.
-    "either": _template("{% if m.content is string %}{{ m.content }}{% else %}" + _PARTS + "{% endif %}"),
+    "either": _template(
+        "{% if m.content is string %}{{ m.content }}{% else %}" + _PARTS + "{% endif %}"
+    ),
     # As DeepSeek's: a call's arguments are joined to other text.
     "text-arguments": _template("{{ m.content }}", "{{ '' + c.function.arguments }}"),
     # As Mistral's.

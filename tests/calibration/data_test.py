@@ -25,7 +25,7 @@ from tests.calibration.conftest import ids_of, write_lines
 from tests.support.hub import ID, Hub
 from tests.support.programs import quantctl, quantctl_json, refusal
 
-_WORDS = 'rain café 雨 "so", NA 007 a;b\nnext'.split(" ")
+_WORDS = ["rain", "café", "雨", '"so",', "NA", "007", "a;b\nnext"]
 _RANDOM = random.Random(0)
 TEXTS = [f"{i}: " + " ".join(_RANDOM.choices(_WORDS, k=_RANDOM.randint(1, 9))) for i in range(600)]
 CHATS = [
@@ -74,7 +74,9 @@ def alpaca(chat):
 
 
 def of_bytes(content):
-    return lambda path: path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return lambda path: path.write_bytes(
+        content if isinstance(content, bytes) else content.encode()
+    )
 
 
 _ALPACA_ROWS = [["instruction", "input", "output"], *(alpaca(one).values() for one in CHATS)]
@@ -114,7 +116,9 @@ def test_every_form_gives_the_same_sample(draw, model, tmp_path, name):
 
 
 @pytest.mark.usefixtures("installed")
-def test_a_file_a_pipe_and_the_hub_give_the_same_statistics_which_say_what_was_used(model, tmp_path):
+def test_a_file_a_pipe_and_the_hub_give_the_same_statistics_which_say_what_was_used(
+    model, tmp_path
+):
     shards(tmp_path / "repository")
     paths = [tmp_path / f"{name}.safetensors" for name in ("file", "pipe", "hub")]
     flags = "--tokens=1000", "--devices=cpu", "--text"
@@ -130,7 +134,12 @@ def test_a_file_a_pipe_and_the_hub_give_the_same_statistics_which_say_what_was_u
         torch.testing.assert_close(load_file(path), load_file(paths[0]), rtol=0, atol=0)
     with safe_open(paths[2], "pt") as file:
         about = json.loads(file.metadata()["quantd.statistics"])
-    facts = {"split": "train", "commit": hub.commits["main"], "columns": ["messages"], "records": 300}
+    facts = {
+        "split": "train",
+        "commit": hub.commits["main"],
+        "columns": ["messages"],
+        "records": 300,
+    }
     assert about["text"] == ID and facts.items() <= about["data"].items() == report["data"].items()
     (model / "README.md").write_text("A model.")
     quantctl("quantize", model, tmp_path / "out", "--format=nvfp4", "--statistics", paths[2])
@@ -162,13 +171,17 @@ def test_text_as_windows_saves_it_gives_the_clean_tokens(draw, model, tmp_path, 
 
 def test_a_spreadsheets_cells_stay_text(draw, model, tmp_path):
     cells = ["NA", "007", "1.50", "null", "a, b", "two\nlines"]
-    (tmp_path / "one.csv").write_text('text\nNA\n007\n1.50\nnull\na, b\n"two\nlines"\n', newline="\r\n")
+    (tmp_path / "one.csv").write_text(
+        'text\nNA\n007\n1.50\nnull\na, b\n"two\nlines"\n', newline="\r\n"
+    )
     assert ids_of(draw(model, tmp_path / "one.csv")) == byte_tokenizer()(cells).input_ids
 
 
 def test_a_flag_names_the_column_and_the_split(draw, model, tmp_path):
     parquet(tmp_path / "set/dev.parquet", [{"id": 1, "body": "one", "turns": CHATS[0]["messages"]}])
-    parquet(tmp_path / "set/test.parquet", [{"id": 2, "body": "two", "turns": CHATS[1]["messages"]}])
+    parquet(
+        tmp_path / "set/test.parquet", [{"id": 2, "body": "two", "turns": CHATS[1]["messages"]}]
+    )
     for flags, words in (
         ({}, "needs --split: its splits are validation, test"),
         ({"split": "train"}, "has no split 'train'"),
@@ -203,7 +216,11 @@ def test_a_flag_names_the_subset(draw, model, tmp_path):
         ("late.txt", b"a " * PASSAGE + "café au lait".encode("cp1252"), r"UTF-8 text, near .*caf"),
         ("cp1252.jsonl", '{"text": "café"}'.encode("cp1252"), "is not UTF-8 text"),
         ("cp1252.json", '[{"text": "café"}]'.encode("cp1252"), "is not UTF-8 text"),
-        ("cp1252.csv", b"text\n" + b"a\n" * PASSAGE + "café.".encode("cp1252"), "is not UTF-8 text"),
+        (
+            "cp1252.csv",
+            b"text\n" + b"a\n" * PASSAGE + "café.".encode("cp1252"),
+            "is not UTF-8 text",
+        ),
         ("nul.txt", b"text \0", "is not text"),
         ("book.xlsx", b"PK", "save it as CSV"),
         ("cut.jsonl", LINES[:-9].encode(), "line 300 is not JSON"),

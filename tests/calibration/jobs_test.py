@@ -76,7 +76,9 @@ def test_a_full_disk_is_one_line(model, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (50000, 50000))
 
     options = {"preexec_fn": limit, "env": os.environ | {"TMPDIR": str(tmp_path)}}
-    done = quantctl("calibrate", model, tmp_path / "s", "--tokens=2048", "--json", code=1, **options)
+    done = quantctl(
+        "calibrate", model, tmp_path / "s", "--tokens=2048", "--json", code=1, **options
+    )
     (line,) = [line for line in done.stderr.splitlines() if not line.startswith("[")]
     assert f"cannot write in {tmp_path}" in line and list(tmp_path.iterdir()) == []
 
@@ -87,7 +89,9 @@ def test_layers_that_read_anothers_cache_get_its_scales_with_no_statistics_too(t
     for layer in (0, 1):
         tensors[f"model.layers.{layer}.self_attn.k_norm.weight"] *= 100 * (layer + 1)
     save_file({name: one.clone() for name, one in tensors.items()}, model / "model.safetensors")
-    quantctl("quantize", model, tmp_path / "out", "--format=fp8-row", "--kv-cache=fp8", "--for=vllm")
+    quantctl(
+        "quantize", model, tmp_path / "out", "--format=fp8-row", "--kv-cache=fp8", "--for=vllm"
+    )
     quantctl("verify", tmp_path / "out")
     path = tmp_path / "out/model.safetensors"
     tensors = {name: one.clone() for name, one in load_file(path).items()}

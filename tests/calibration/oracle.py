@@ -114,7 +114,9 @@ def _check_caches(seen, statistics, tensors, tolerance):
     for used, *amaxes in seen.caches:
         parents = (name.rsplit(".", 2)[0] for name in reversed(used))
         if (module := next(parents, None)) in modules or (
-            module := next((one for one in modules if module and module.startswith(f"{one}.")), None)
+            module := next(
+                (one for one in modules if module and module.startswith(f"{one}.")), None
+            )
         ):
             expected[module] = torch.maximum(expected[module], torch.tensor(amaxes))
     for module in modules:
@@ -131,8 +133,10 @@ def _check_caches(seen, statistics, tensors, tolerance):
                 yield f"{module} caches up to {expected[module].tolist()}, not {found.tolist()}"
         elif ran and f"{module}.keys/amax" not in statistics:
             yield f"{module} has no range for its cache"
-        elif ran and f"{module}.k_proj.weight_scale" not in tensors and any(
-            name.endswith("k_proj.weight_scale") for name in tensors
+        elif (
+            ran
+            and f"{module}.k_proj.weight_scale" not in tensors
+            and any(name.endswith("k_proj.weight_scale") for name in tensors)
         ):
             # It reads another layer's, which is what it was seen to attend to.
             own = torch.cat([statistics[f"{module}.{side}/amax"] for side in ("keys", "values")])
@@ -179,7 +183,9 @@ def check(folder, work, server):
     """What became of the model: its `outcome`, and `why`."""
     source = save_tokenizer(shutil.copytree(folder, work / "model", copy_function=os.link))
     flags = "--for=none", "--server", server
-    taken = quantctl("quantize", source, work / "a", "--format=nvfp4", "--dry-run", flags[0], code=None)
+    taken = quantctl(
+        "quantize", source, work / "a", "--format=nvfp4", "--dry-run", flags[0], code=None
+    )
     if taken.returncode != 0:
         return {"outcome": "not quantized", "why": taken.stderr.splitlines()[-1]}
     sequences = _write_text(work / "text.jsonl", source)
@@ -203,9 +209,13 @@ def check(folder, work, server):
     faults = list(_check_inputs(seen, statistics, shared, request["model"]["tensors"]))
     job = "quantize", source, work / "out", "--format=nvfp4", "--statistics", path, *flags, "--json"
     cached = quantctl(*job, "--kv-cache=fp8", code=None)
-    faults += _check_weights(seen, json.loads((cached if cached.returncode == 0 else quantctl(*job)).stdout))
+    faults += _check_weights(
+        seen, json.loads((cached if cached.returncode == 0 else quantctl(*job)).stdout)
+    )
     # For an engine, more kinds of stack are split into experts and quantized.
-    planned = quantctl(*job[:2], work / "b", *job[3:6], "--for=vllm", "--dry-run", "--json", code=None)
+    planned = quantctl(
+        *job[:2], work / "b", *job[3:6], "--for=vllm", "--dry-run", "--json", code=None
+    )
     if planned.returncode == 0:
         faults += _check_weights(seen, json.loads(planned.stdout))
     tolerance = ROUNDS_ITS_CACHE.get(folder.name.partition("@")[0], _TOLERANCE)

@@ -141,7 +141,10 @@ def test_a_long_chat_keeps_its_start(draw, tmp_path):
     ("record", "words"),
     [
         ({"messages": [{"speaker": "a", "utterance": "b"}]}, "'speaker', 'utterance', and not"),
-        ({"messages": [{"role": "user", "content": [{"type": "image", "url": "data:,"}]}]}, "no processor"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image", "url": "data:,"}]}]},
+            "no processor",
+        ),
         ({"messages": 7}, "neither a text nor a list"),
         ({"text": "\ud83d"}, "surrogates not allowed"),
     ],

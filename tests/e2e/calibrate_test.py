@@ -260,5 +260,7 @@ def test_a_layer_that_runs_again_sums_up_as_if_it_had_run_once(of_an_expert):
     expected = once.summary()
     for part in ("tokens", "amax", "mean_squares"):
         torch.testing.assert_close(summary[part], expected[part])
-    found, right = (one["low_rank"].float() @ one["low_rank"].float().T for one in (summary, expected))
+    found, right = (
+        one["low_rank"].float() @ one["low_rank"].float().T for one in (summary, expected)
+    )
     assert (found - right).norm() < 0.1 * right.norm()

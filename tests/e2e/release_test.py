@@ -7,10 +7,11 @@ import re
 import tarfile
 
 import pytest
+import torch
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
-from tests.support.models import read_files
+from tests.support.models import read_files, read_model
 from tests.support.programs import ROOT, quantctl, quantctl_json
 
 # For each folder, the source and the flags that made it.
@@ -194,7 +195,9 @@ def test_calibrate_gives_the_statistics_that_it_gave(stored, source):
     if source == "llama":
         assert_has_all_of(report, read_json(stored / "calibrate.json"))
     about, new = statistics_in(path)
-    assert_has_all_of(about, {k: v for k, v in old_about.items() if k not in ("version", "identity")})
+    assert_has_all_of(
+        about, {k: v for k, v in old_about.items() if k not in ("version", "identity")}
+    )
     assert len(old) >= 18
     # Their last bits are PyTorch's, and so differ from one CPU to another.
     for name, tensor in old.items():

@@ -23,6 +23,7 @@ from safetensors.torch import save_file
 from tests.support.bucket import Bucket
 from tests.support.models import read_files, weight, write_model
 from tests.support.programs import QUANTCTL, Daemon, quantctl
+from tests.support.worker import request_of
 
 # In the place of the Python that runs a model, which takes seconds to start.
 WORKER = f"""#!{sys.executable} -IS

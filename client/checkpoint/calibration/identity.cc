@@ -50,16 +50,16 @@ absl::StatusOr<std::vector<std::string>> Hashes(const std::vector<SourceTensor>&
       parts[i].emplace_back();
     }
   }
-  QD_RETURN_IF_ERROR(
-      ThreadPool(std::min(AvailableCores(), kMostReaders))
-          .ForUntilError(std::ssize(pieces), [&](int64_t piece) -> absl::Status {
-            QD_RETURN_IF_ERROR(go_on());
-            const auto [i, start] = pieces[piece];
-            QD_ASSIGN_OR_RETURN(parts[i][2 + start / kPieceBytes],
-                                Digest(tensors[i].shard->file, tensors[i]->offset + start,
-                                       std::min(kPieceBytes, tensors[i]->bytes - start)));
-            return absl::OkStatus();
-          }));
+  QD_RETURN_IF_ERROR(ThreadPool(std::min(AvailableCores(), kMostReaders))
+                         .ForUntilError(std::ssize(pieces), [&](int64_t piece) -> absl::Status {
+                           QD_RETURN_IF_ERROR(go_on());
+                           const auto [i, start] = pieces[piece];
+                           QD_ASSIGN_OR_RETURN(
+                               parts[i][2 + start / kPieceBytes],
+                               Digest(tensors[i].shard->file, tensors[i]->offset + start,
+                                      std::min(kPieceBytes, tensors[i]->bytes - start)));
+                           return absl::OkStatus();
+                         }));
   std::vector<std::string> hashes;
   hashes.reserve(parts.size());
   for (const auto& each : parts)

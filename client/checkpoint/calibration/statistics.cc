@@ -25,7 +25,8 @@ std::string DescribeOrigin(const Json& origin, std::string (*show)(std::string_v
   const Json& data = Member(origin, "data");
   std::vector<std::string> facts;
   for (const char* key : {"subset", "split", "commit"}) {
-    if (Member(data, key).is_string()) facts.push_back(absl::StrCat(key, " ", show(Text(data[key]))));
+    if (Member(data, key).is_string())
+      facts.push_back(absl::StrCat(key, " ", show(Text(data[key]))));
   }
   for (const Json& column : Member(data, "columns")) {
     if (column != "text") facts.push_back("column " + show(Text(column)));
@@ -62,8 +63,8 @@ absl::StatusOr<Statistics> Statistics::Open(Model file, const Model& model) {
                       About(path.native(), ParseJsonObject(metadata.at(kStatisticsKey))));
   if (self.version() < 1 || self.version() > kStatisticsVersion) {
     return Invalid(path.native(), " has statistics of version ",
-                   Member(self.about_, "version").dump(), ", and this quantctl reads up to version ",
-                   kStatisticsVersion);
+                   Member(self.about_, "version").dump(),
+                   ", and this quantctl reads up to version ", kStatisticsVersion);
   }
   QD_RETURN_IF_ERROR(About(path.native(), CheckOutline(self.about_, model)));
   QD_RETURN_IF_ERROR(About(path.native(), self.Index()));
@@ -95,7 +96,8 @@ absl::StatusOr<bool> Statistics::SawTooFew(std::string_view key) const {
 absl::Status Statistics::Index() {
   for (const auto& [name, tensor] : file_.tensors) {
     std::string_view key = name;
-    if (!absl::ConsumeSuffix(&key, "/amax") && !absl::ConsumeSuffix(&key, "/mean_squares")) continue;
+    if (!absl::ConsumeSuffix(&key, "/amax") && !absl::ConsumeSuffix(&key, "/mean_squares"))
+      continue;
     QD_ASSIGN_OR_RETURN(const bool unsound, SawTooFew(key));
     if (unsound) continue;
     if (!name.ends_with("/amax")) {

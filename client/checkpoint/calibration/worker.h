@@ -20,8 +20,9 @@ struct ModelRun {
   // From any spec that has those flags.
   template <class Spec>
   static ModelRun Of(const Spec& spec, bool on_cpu) {
-    return {spec.text(),   spec.split(), spec.subset(), spec.column(),
-            spec.tokens(), spec.trust_remote_code(), on_cpu};
+    return {spec.text(),   spec.split(),  spec.subset(),
+            spec.column(), spec.tokens(), spec.trust_remote_code(),
+            on_cpu};
   }
   // The flags.
   Json AsJson() const;

@@ -26,8 +26,10 @@ absl::StatusOr<Report> Run(const v1::CalibrateSpec& spec, JobContext& job) {
   QD_RETURN_IF_ERROR(WriteCopy(calibration.statistics, *output, job.observer));
   Json& about = calibration.about;
   about.update({{"version", kReportVersion}, {"statistics", spec.statistics()}});
-  return Report{Dump(about), absl::StrFormat("Wrote %s: %d inputs, from %s, on %s\n", Printable(spec.statistics()), Count(about["inputs"]),
-     DescribeOrigin(about, Printable), Text(about["device"]))};
+  return Report{Dump(about),
+                absl::StrFormat("Wrote %s: %d inputs, from %s, on %s\n",
+                                Printable(spec.statistics()), Count(about["inputs"]),
+                                DescribeOrigin(about, Printable), Text(about["device"]))};
 }
 
 }  // namespace quantd

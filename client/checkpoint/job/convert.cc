@@ -179,7 +179,8 @@ absl::StatusOr<Report> CalibrateAndFinish(const v1::QuantizeSpec& spec, const Mo
                       GatherStatistics(spec, model, conversion.output(), job));
   conversion.summary().calibration = gathered.statistics.Origin();
   conversion.summary().calibration["resumed"] = gathered.resumed;
-  absl::StatusOr<Report> report = Replan(spec, model, target, &gathered.statistics, conversion, job);
+  absl::StatusOr<Report> report =
+      Replan(spec, model, target, &gathered.statistics, conversion, job);
   if (IsSourceFault(report.status())) conversion.output().DropStatistics();
   return report;
 }

@@ -117,8 +117,8 @@ absl::StatusOr<Report> Run(const v1::EvaluateSpec& spec, JobContext& job) {
     report.text += DescribeFigures(found);
   }
   absl::StrAppendFormat(&report.text, "With 95%% intervals, from %d predictions on %s, on %s\n%s",
-                        Count(worst["predictions"]), DescribeOrigin(worst, Printable), Text(worst["device"]),
-                        each.is_null() ? DescribeDeclared(verdict) : "");
+                        Count(worst["predictions"]), DescribeOrigin(worst, Printable),
+                        Text(worst["device"]), each.is_null() ? DescribeDeclared(verdict) : "");
   report.status = Judge(spec, worst);
   worst["version"] = kReportVersion;
   if (!each.is_null()) worst.update({{"engine", NameOf(engine)}, {"gpus", each}});

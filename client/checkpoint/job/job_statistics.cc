@@ -82,7 +82,8 @@ absl::StatusOr<Statistics> Reopen(const Output& output, const std::string& key, 
   QD_ASSIGN_OR_RETURN(Model file, Model::Of(std::move(kept)));
   QD_ASSIGN_OR_RETURN(Statistics statistics, Statistics::Open(std::move(file), model));
   if (statistics.job() != key) return absl::NotFoundError("they are another job's");
-  QD_RETURN_IF_ERROR(statistics.CheckWeights(model, NamesIn(model), [&] { return GoOn(observer); }));
+  QD_RETURN_IF_ERROR(
+      statistics.CheckWeights(model, NamesIn(model), [&] { return GoOn(observer); }));
   return statistics;
 }
 
@@ -108,10 +109,10 @@ absl::StatusOr<Gathered> GatherStatistics(const v1::QuantizeSpec& spec, const Mo
 
 WeightsCheck::WeightsCheck(const Statistics& statistics, const Model& model, const Plan& plan,
                            std::optional<JobPart> part, Observer& observer)
-    : result_(std::async(std::launch::async, [&, names = NamesForPart(model, plan,
-                                                                      part.value_or(JobPart{}))] {
-        return statistics.CheckWeights(
-            model, names, [&] { return abandoned_ ? absl::CancelledError() : GoOn(observer); });
-      })) {}
+    : result_(std::async(
+          std::launch::async, [&, names = NamesForPart(model, plan, part.value_or(JobPart{}))] {
+            return statistics.CheckWeights(
+                model, names, [&] { return abandoned_ ? absl::CancelledError() : GoOn(observer); });
+          })) {}
 
 }  // namespace quantd

@@ -11,7 +11,8 @@ namespace {
 
 int64_t DonorOf(const Model& model, int64_t layer) {
   if (const Config& sources = model.Setting("kv_source_layers"); sources.is_array())
-    return layer < std::ssize(sources) && Count(sources[layer]) >= 0 ? Count(sources[layer]) : layer;
+    return layer < std::ssize(sources) && Count(sources[layer]) >= 0 ? Count(sources[layer])
+                                                                     : layer;
   // Gemma's last layers use the cache of the last other layer of their kind.
   const Config& kinds = model.Setting("layer_types");
   const int64_t first = std::ssize(kinds) - Count(model.Setting("num_kv_shared_layers"));
@@ -38,11 +39,10 @@ std::vector<std::string> CachingModules(const Model& model, std::span<const Laye
     if (layer.info.kind != Kind::kLinear || layer.info.role != Role::kAttention) continue;
     const std::string parent(ModuleOf(layer.module));
     // Linear attention has a decay, and a state in place of a cache.
-    const bool caches =
-        IsAnyOf(LeafOf(layer.module),
-                {"k_proj", "qkv_proj", "kv_b_proj", "query_key_value", "Wqkv", "wqkv"}) &&
-        !model.Find(parent + ".A_log") && !model.Find(parent + ".dt_bias") &&
-        !model.Find(parent + ".output_gate.weight") && LeafOf(parent) != "indexer";
+    const bool caches = IsAnyOf(LeafOf(layer.module), {"k_proj", "qkv_proj", "kv_b_proj",
+                                                       "query_key_value", "Wqkv", "wqkv"}) &&
+                        !model.Find(parent + ".A_log") && !model.Find(parent + ".dt_bias") &&
+                        !model.Find(parent + ".output_gate.weight") && LeafOf(parent) != "indexer";
     // Zaya has its projections one level further down.
     (caches ? modules : others).emplace(LeafOf(parent) == "qkv_proj" ? ModuleOf(parent) : parent);
   }

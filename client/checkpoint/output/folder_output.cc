@@ -48,7 +48,8 @@ class FolderOutput final : public Output {
     const auto write = [&]() -> absl::Status {
       std::error_code error;
       fs::create_directories(started.parent_path(), error);
-      QD_ASSIGN_OR_RETURN(const File copy, File::Create(started, target_.ModeForWorkspace() & 0666));
+      QD_ASSIGN_OR_RETURN(const File copy,
+                          File::Create(started, target_.ModeForWorkspace() & 0666));
       QD_RETURN_IF_ERROR(CopyFile(file, copy, go_on));
       QD_RETURN_IF_ERROR(copy.Sync());
       fs::rename(started, target_.Hidden(kStatistics), error);

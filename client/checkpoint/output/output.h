@@ -45,7 +45,8 @@ class Output {
   virtual absl::Status CheckIdle() const { return absl::OkStatus(); }
   virtual absl::Status CheckUnclaimed() const { return absl::OkStatus(); }
 
-  // A folder keeps one file of statistics for a rerun, from before Begin until any job is published.
+  // A folder keeps one file of statistics for a rerun, from before Begin until any job is
+  // published.
   virtual absl::Status KeepStatistics(const File& /*file*/,
                                       const std::function<absl::Status()>& /*go_on*/) {
     return absl::OkStatus();

@@ -178,7 +178,9 @@ class PrefixOutput final : public OutputInStore {
     if (!claim.ok() || (claim->has_value() && (*claim)->job != manifest.job)) return;
     const auto whose = claim->has_value() ? StoreWorkspace::kAll : StoreWorkspace::kOwn;
     if (!workspace_.RemoveReceipts(manifest, whose).ok() || !claim->has_value()) return;
-    AbortUploads(prefix_, [&](const std::string& name) { return manifest.Replaces(name) || name == StoreWorkspace::kStatistics; });
+    AbortUploads(prefix_, [&](const std::string& name) {
+      return manifest.Replaces(name) || name == StoreWorkspace::kStatistics;
+    });
     workspace_.RemoveClaim().IgnoreError();
   }
 

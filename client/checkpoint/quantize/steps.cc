@@ -98,7 +98,8 @@ class StepMaker {
                         statistics_->Of(ModuleOf(step.name), quantize.cast.window.columns));
     quantize.cast.kernel.calibrated = quantize.statistics.has_value();
     if (!quantize.statistics &&
-        (!choice.layer->routed || statistics_->Amax(ModuleOf(step.name)) == 0)) unseen_.push_back(step.name);
+        (!choice.layer->routed || statistics_->Amax(ModuleOf(step.name)) == 0))
+      unseen_.push_back(step.name);
     return absl::OkStatus();
   }
 
@@ -179,7 +180,8 @@ absl::Status AddSteps(const Model& model, const Architecture& architecture, cons
   }
   if (!maker.unmeasured().empty()) {
     plan.warnings.push_back(absl::StrCat(
-        maker.unmeasured().size(), " KV caches have no statistics, so their scales are not measured, such as that of ",
+        maker.unmeasured().size(),
+        " KV caches have no statistics, so their scales are not measured, such as that of ",
         *maker.unmeasured().begin()));
   }
   return absl::OkStatus();

@@ -75,6 +75,8 @@ def calibrate(
     statistics: Location,
     *,
     text: Location | None = None,
+    split: str | None = None,
+    column: str | None = None,
     tokens: int | None = None,
     trust_remote_code: bool = False,
     overwrite: bool = False,
@@ -83,6 +85,7 @@ def calibrate(
 ) -> Report:
     """`quantctl calibrate`."""
     flags |= {"text": text, "tokens": tokens, "trust_remote_code": trust_remote_code}
+    flags |= {"split": split, "column": column}
     flags |= {"source": source, "statistics": statistics, "overwrite": overwrite}
     return run("calibrate", flags, progress)
 
@@ -92,6 +95,8 @@ def evaluate(
     against: Location,
     *,
     text: Location | None = None,
+    split: str | None = None,
+    column: str | None = None,
     tokens: int | None = None,
     max_kl: float | None = None,
     gpus: Sequence[str] = (),
@@ -101,5 +106,6 @@ def evaluate(
 ) -> Report:
     """`quantctl evaluate`. Over `max_kl` it raises InvalidArgumentError, with its `report`."""
     flags |= {"text": text, "tokens": tokens, "trust_remote_code": trust_remote_code}
+    flags |= {"split": split, "column": column}
     flags |= {"checkpoint": checkpoint, "against": against, "max_kl": max_kl, "gpus": gpus}
     return run("evaluate", flags, progress)

@@ -159,7 +159,9 @@ class Forward:
     def _placed(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return value.to(self._model.device, self._model.dtype if value.is_floating_point() else None)
+        return value.to(
+            self._model.device, self._model.dtype if value.is_floating_point() else None
+        )
 
     def __call__(self, batch: Batch) -> Output:
         errors, before = [], self._products()

@@ -103,7 +103,7 @@ class Gatherer(Observer):
             holder: torch.stack([m.squares for m in some]).sum(0) / sum(m.tokens for m in some)
             for holder, some in siblings.items()
         }
-        found = {}
+        found: dict[str, Tensor] = {}
         for key, moments in self._moments.items():
             if not moments.squares.isfinite().all():
                 raise InvalidArgumentError(f"the inputs of {key} hold a NaN or an infinity")

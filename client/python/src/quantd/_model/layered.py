@@ -82,11 +82,12 @@ class LayeredModel:
         self.dtype: torch.dtype = dtype or self.config.dtype or torch.bfloat16
         self.model = build.build(listing, self.config, self.dtype, trust)
         self.layers = list(dict.fromkeys(_layers(self.model)))
+        conversions: list[Any] = get_model_conversion_mapping(self.model)
         self._settings = LoadStateDictConfig(
             device_map={"": device},
             dtype=self.dtype,
             dtype_plan=self.model._get_dtype_plan(self.dtype),
-            weight_mapping=get_model_conversion_mapping(self.model),
+            weight_mapping=conversions,
         )
         stored = self._match_names()
         self._weights = self._find_weights(stored)

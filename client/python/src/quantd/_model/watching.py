@@ -67,7 +67,7 @@ class Watching(TorchFunctionMode):
                 if right in kwargs:
                     args += [kwargs.pop(name) for name in (left, right) if name in kwargs]
             if len(args) > first + 1:
-                args[first : first + 2] = self._on_product(*args[first : first + 2], func)
+                args[first : first + 2] = self._on_product(args[first], args[first + 1], func)
         elif func is _F.scaled_dot_product_attention and len(args) > 2 and self._is_by_hand():
             args = args[0], self._on_cache(args[1]), self._on_cache(args[2]), *args[3:]
         result = func(*args, **kwargs)

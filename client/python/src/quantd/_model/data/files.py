@@ -1,13 +1,14 @@
 """Reads the rows of one file of data, a few at a time.
 
-`datasets` opens every file, and reads tables. Its reader of JSON is not used, since that holds a
-whole list in memory, and forces one schema on all records, which changes tools and their calls.
+`datasets` opens and unpacks every file, and reads tables. Two of its readers are not used. That of
+JSON holds a whole list in memory, and forces one schema on all records, which changes tools and
+their calls. That of Parquet holds a row group, which is often the whole file.
 """
 
 import csv
+import functools
 import glob
 import io
-import itertools
 import json
 import types
 import warnings
@@ -19,7 +20,7 @@ from typing import Any, BinaryIO, TextIO
 import datasets
 import ijson
 import pandas
-import pyarrow.dataset
+import pyarrow.parquet
 from datasets.utils.file_utils import xopen
 
 from quantd._errors import InvalidArgumentError
@@ -31,18 +32,7 @@ _ROWS_AT_ONCE = 256
 _PACKED = {".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip"}
 _JSON = {".json", ".jsonl", ".ndjson"}
 _SPREADSHEETS = {".xlsx", ".xls", ".ods"}
-_TABLES: dict[str, dict[str, Any]] = {
-    ".arrow": {"path": "arrow"},
-    ".tar": {"path": "webdataset"},
-    ".parquet": {
-        "path": "parquet",
-        "batch_size": _ROWS_AT_ONCE,
-        # Otherwise it holds a row group, which may be the whole file.
-        "fragment_scan_options": pyarrow.dataset.ParquetFragmentScanOptions(
-            pre_buffer=False, use_buffered_stream=True, buffer_size=4 << 20
-        ),
-    },
-}
+_TABLES = {".arrow": "arrow", ".tar": "webdataset"}
 
 
 @dataclass(slots=True)
@@ -96,16 +86,24 @@ def _decoded(feature: Any, value: Any) -> Any:
     return _without_nulls(value)
 
 
+def _rows_of_batches(batches: Any, features: Any, shown: str, file: str) -> Iterator[Row]:
+    decode = functools.partial(_decoded, features)
+    rows = (fields for batch in batches for fields in batch.to_pylist())
+    for number, fields in enumerate(rows, 1):
+        yield Row(fields, f"{shown}: row", number, file, decode)
+
+
 def rows_of_table(table: Any, shown: str, file: str = "") -> Iterator[Row]:
     """`table` is a streamed dataset."""
-    numbers = itertools.count(1)
+    batches = table.with_format("arrow").iter(_ROWS_AT_ONCE)
+    return _rows_of_batches(batches, table.features, shown, file)
 
-    def decode(fields: Any) -> Any:
-        return _decoded(table.features, fields)
 
-    for batch in table.with_format("arrow").iter(_ROWS_AT_ONCE):
-        for fields in batch.to_pylist():
-            yield Row(fields, f"{shown}: row", next(numbers), file, decode)
+def _rows_of_parquet(raw: BinaryIO, file: str, shown: str) -> Iterator[Row]:
+    table = pyarrow.parquet.ParquetFile(raw, buffer_size=4 << 20, pre_buffer=False)
+    features = datasets.Features.from_arrow_schema(table.schema_arrow)
+    batches = table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+    return _rows_of_batches(batches, features, shown, file)
 
 
 def _load_table(file: str, work: str, **options: Any) -> Any:
@@ -169,7 +167,9 @@ def _rows_of_stream(raw: BinaryIO, file: str, kind: str, shown: str, work: str) 
     text = io.TextIOWrapper(stream, json.detect_encoding(head))
     start = head.decode(text.encoding, "ignore").lstrip()
     # A pipe has no name to tell by.
-    starts_a_record = start.lstrip("[ \t\r\n").startswith("{") and start.lstrip("[{ \t\r\n")[:1] == '"'
+    starts_a_record = (
+        start.lstrip("[ \t\r\n").startswith("{") and start.lstrip("[{ \t\r\n")[:1] == '"'
+    )
     try:
         if kind in (".csv", ".tsv"):
             yield from _rows_of_csv(text, file, shown, work)
@@ -199,7 +199,10 @@ def rows_of_file(file: str, shown: str, work: str) -> Iterator[Row]:
                     raise InvalidArgumentError(f"{shown} is not compressed as its name says")
                 yield from rows_of_file(inner, shown, work)
         elif kind in _TABLES:
-            yield from rows_of_table(_load_table(file, work, **_TABLES[kind]), shown, file)
+            yield from rows_of_table(_load_table(file, work, path=_TABLES[kind]), shown, file)
         else:
             with xopen(file, "rb") as raw:
-                yield from _rows_of_stream(raw, file, kind, shown, work)
+                if kind == ".parquet":
+                    yield from _rows_of_parquet(raw, file, shown)
+                else:
+                    yield from _rows_of_stream(raw, file, kind, shown, work)

@@ -74,7 +74,7 @@ def _part(part: Any) -> dict[str, Any]:
         return {"type": "image", "url": url["url"] if isinstance(url, dict) else url}
     if part.get("type") in ("input_text", "output_text"):
         return {"type": "text", "text": part["text"]}
-    return part if "type" in part else {"type": "image" if "image" in part else "text"} | part
+    return {"type": "image" if "image" in part else "text", **part}
 
 
 def _message(turn: Any) -> Message:
@@ -162,7 +162,11 @@ def _question_and_answer(fields: dict[str, Any], column: str) -> Chat:
 
 
 def _is_a_chat(value: Any, column: str) -> bool:
-    return column in _CHATS or isinstance(value, list) or bool(re.match(r'\s*\[\s*{\s*"(role|from)"', value))
+    return (
+        column in _CHATS
+        or isinstance(value, list)
+        or bool(re.match(r'\s*\[\s*{\s*"(role|from)"', value))
+    )
 
 
 def images_of(fields: dict[str, Any]) -> list[Any]:
@@ -190,7 +194,7 @@ def chat_of(fields: dict[str, Any], column: str, named: bool, file: str) -> Chat
     elif column in _ANSWERS and not named:
         chat = _question_and_answer(fields, column)
     else:
-        chat = Chat([{"role": "user", "content": value}], pair=(value, ""))
+        chat = Chat([{"role": "user", "content": value}], pair=(str(value), ""))
     if not chat.messages:
         raise ValueError("it has no turns")
     if fields.get("system") and chat.messages[0]["role"] != "system":

@@ -56,7 +56,7 @@ def of_random_ids(model: LayeredModel, count: int, window: int, seed: int) -> Sa
     """They are log-uniform, as those of text roughly are."""
     window, size = longest_sequence(model, window), _vocabulary_of(model)
     uniform = torch.rand(count, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
-    rows = (uniform * math.log(size)).exp().long().split(window)
+    rows = torch.split((uniform * math.log(size)).exp().long(), window)
     config = model.config.get_text_config()
     ends = {0: getattr(config, "bos_token_id", None)}
     if model.config.is_encoder_decoder:

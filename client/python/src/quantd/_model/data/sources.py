@@ -71,7 +71,8 @@ def _few_enough(addresses: list[str]) -> list[str]:
     """As many as may be fetched, from all over the set, in their order."""
     if len(addresses) == 1:
         return addresses
-    hub, chosen, size = huggingface_hub.HfFileSystem(), set(), 0
+    hub, size = huggingface_hub.HfFileSystem(), 0
+    chosen: set[str] = set()
     for address in random.Random(0).sample(addresses, len(addresses)):
         size += hub.size(address)
         if chosen and size > _MOST_FETCHED:

@@ -60,7 +60,9 @@ def _spellings(messages: list[Message]) -> Iterator[list[Message]]:
         _content_as_parts_for_the_user,
     )
     tried = []
-    for as_text, blank, content in itertools.product((False, True), ({}, {"content": ""}), contents):
+    for as_text, blank, content in itertools.product(
+        (False, True), ({}, {"content": ""}), contents
+    ):
         spelled = [content(_with_arguments(blank | one, as_text)) for one in messages]
         if spelled not in tried:
             tried.append(spelled)

@@ -100,7 +100,7 @@ class Encoder:
         """All of it in one sequence, however long, if the model has a template."""
         if (media := chat.media()) and self._processor is None:
             raise InvalidArgumentError(
-                f"the data has {media[0]['type']} parts, and {self._folder} has no processor for them"
+                f"{self._folder} has no processor for the data's {media[0]['type']} parts"
             )
         if self._applier is None:
             return self._with_no_template(chat, size)
