@@ -99,7 +99,7 @@ def test_layers_that_read_anothers_cache_get_its_scales_with_no_statistics_too(t
     assert 1 < scales[0] == scales[2] < scales[1] == scales[3]
     scales[3].fill_(1)
     save_file(tensors, path)
-    assert "whose cache that layer reads" in quantctl("verify", tmp_path / "out", code=2).stderr
+    assert "whose cache that layer reads" in quantctl("verify", tmp_path / "out", code=2).stdout
 
 
 def test_far_more_tokens_than_there_are_is_no_fault(draw, model, text):

@@ -58,10 +58,10 @@ def test_the_oracle_sees_too_few_tokens_and_a_cache_that_is_missed(monkeypatch):
     monkeypatch.setattr(
         forward.Forward,
         "_call",
-        lambda self, part, batch: call(self, part, batch | {"logits_to_keep": 2}),
+        lambda self, part, batch: call(self, part, batch | {"logits_to_keep": 1}),
     )
     monkeypatch.setattr(watching.Watching, "_on_cache", lambda _, x: x)
     monkeypatch.setattr(sweep.oracle, "_check_evaluate", lambda *_: [])
     found = dict(sweep.sweep(["gemma4_text@sharing", "gemma2"]))
-    assert "tokens, and not 161" in found["gemma4_text@sharing"]["why"]
+    assert "saw 3 tokens, and not 161" in found["gemma4_text@sharing"]["why"]
     assert "caches up to" in found["gemma2"]["why"]
