@@ -121,6 +121,22 @@ def test_each_expert_has_statistics_of_its_own_tokens(moe, tmp_path):
     assert found["kl_divergence"] == pytest.approx(expected, 0.02)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
+def test_a_gpu_gives_the_cpus_statistics_and_figures_with_any_build(moe, tmp_path):
+    text = {"text": moe / "text.txt", "tokens": 1024}
+    report = quantd.calibrate(moe / "model", tmp_path / "s.safetensors", **text)
+    assert report["device"] == torch.cuda.get_device_name()
+    found, expected = (load_file(p) for p in (tmp_path / "s.safetensors", *moe.glob("stat*")))
+    assert found.keys() == expected.keys()
+    for name in (name for name in found if name.endswith("/mean_squares")):
+        assert (found[name] - expected[name]).norm() < 0.1 * expected[name].norm(), name
+    flags = "--format=nvfp4-w4a4", "--kv-cache=fp8", "--for=vllm"
+    quantctl("quantize", moe / "model", tmp_path / "out", *flags)
+    on_gpu = quantd.evaluate(tmp_path / "out", moe / "model", **text)
+    on_cpu = quantd.evaluate(tmp_path / "out", moe / "model", devices="cpu", **text)
+    assert on_gpu["kl_divergence"] == pytest.approx(on_cpu["kl_divergence"], 0.1)
+
+
 def test_too_few_tokens_change_no_weight_and_the_source_may_be_fp8(tmp_path):
     source = tmp_path / "fp8"
     quantctl("quantize", save_model(tmp_path / "in", "qwen3_moe"), source, "--format=fp8-block")
