@@ -34,6 +34,9 @@ TEMPLATES = {
     ),
     # As DeepSeek's: a call's arguments are joined to other text.
     "text-arguments": _template("{{ m.content }}", "{{ '' + c.function.arguments }}"),
+    # As Phi-3's: it knows three roles, and no tools.
+    "plain": "{% for m in messages if m.role in ('system', 'user', 'assistant') %}"
+    "[{{ m.role }}] {{ m.content }}{% endfor %}",
     # As Mistral's.
     "strict": "{% if messages[0].role == 'assistant' %}{{ raise_exception('the user goes first') }}"
     "{% endif %}" + _template("{{ m.content }}"),

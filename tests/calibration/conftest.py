@@ -15,13 +15,13 @@ def draw(tmp_path, monkeypatch):
     """Gives the sample that `calibrate` would run. `draw.warnings` has what the worker said."""
     models = {}
 
-    def draw(folder, text, tokens=32768, **flags):
+    def draw(folder, text, tokens=32768, held_out=False, **flags):
         if folder not in models:
             request = Request(**request_of("calibrate", folder, tmp_path / "unused"))
             models[folder] = request, LayeredModel(request.model, torch.device("cpu"), None, False)
         request, model = models[folder]
         request = dataclasses.replace(request, text=str(text), work=str(tmp_path), **flags)
-        return sample.of_data(request, model, tokens, 2048, ["train"])
+        return sample.of_data(request, model, tokens, 2048, held_out)
 
     draw.warnings = []
     monkeypatch.setattr(sample, "say", lambda warning: draw.warnings.append(warning))

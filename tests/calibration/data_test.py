@@ -7,6 +7,7 @@ import io
 import json
 import os
 import random
+import shutil
 import zipfile
 
 import datasets
@@ -100,6 +101,10 @@ FORMS = {
     "excel.csv": of_bytes((as_csv(_ALPACA_ROWS, delimiter=";") + ";;\r\n").encode("utf-8-sig")),
     "excel.tsv": of_bytes(as_csv(_ALPACA_ROWS, delimiter="\t").encode("utf-16")),
     "v1.2 [final]*.parquet": lambda path: parquet(path, CHATS),
+    "a [1].csv.gz": of_bytes(gzip.compress(as_csv(_ALPACA_ROWS).encode())),
+    "typed.csv": of_bytes(
+        "sep=;\r\nInstruction;Input;Output\r\n" + as_csv(_ALPACA_ROWS[1:], delimiter=";")
+    ),
     "no-ending": of_bytes(LINES),
     "shards": shards,
     "saved": lambda path: datasets.Dataset.from_list(CHATS).save_to_disk(path),
@@ -197,6 +202,45 @@ def test_a_flag_names_the_column_and_the_split(draw, model, tmp_path):
     assert ids_of(found) == ids_of(draw(model, write_lines(tmp_path / "one.jsonl", CHATS[1:2])))
 
 
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("names", "read", "unread"),
+    [
+        ("a.txt b.md c.py how-to-train.txt README.md", "a.txt b.md c.py how-to-train.txt", ""),
+        ("train.jsonl train2.csv train3.txt test.jsonl", "train.jsonl train2.csv train3.txt", ""),
+        ("train/a.jsonl test/a.jsonl train/a.png notes.txt", "train/a.jsonl", "notes.txt"),
+        ("a.jsonl .hidden/b.jsonl prepare.py", "a.jsonl", "prepare.py"),
+    ],
+)
+def test_no_file_of_a_folder_is_passed_over_in_silence(
+    draw, model, tmp_path, names, read, unread, packed
+):
+    data = tmp_path / "my [own]"
+    for name in names.split():
+        (data / name).parent.mkdir(parents=True, exist_ok=True)
+        forms = {".jsonl": json.dumps({"text": name}), ".csv": f"text\n{name}"}
+        (data / name).write_text(forms.get((data / name).suffix, name))
+    found = draw(model, shutil.make_archive(tmp_path / "set", "zip", data) if packed else data)
+    assert [byte_tokenizer().decode(ids[1:]) for ids in ids_of(found)] == read.split()
+    assert [one.rpartition(" ")[2] for one in draw.warnings] == unread.split()
+
+
+def test_a_text_may_start_like_json(draw, model, tmp_path):
+    (tmp_path / "essay.txt").write_text(text := '{"a": 1} is JSON.')
+    assert ids_of(draw(model, tmp_path / "essay.txt")) == [byte_tokenizer()(text).input_ids]
+    with pytest.raises(InvalidArgumentError, match="is plain text"):
+        draw(model, tmp_path / "essay.txt", column="a")
+
+
+@pytest.mark.parametrize("name", ["chats.jsonl", "book.txt"])
+def test_evaluate_draws_what_calibrate_does_not(draw, model, tmp_path, name):
+    (tmp_path / name).write_text(LINES if "json" in name else " ".join(map(str, range(4000))))
+    used, held = (ids_of(draw(model, tmp_path / name, 6144, one)) for one in (False, True))
+    assert len(held) > 5 and not {tuple(ids[:20]) for ids in used if len(ids) > 20} & {
+        tuple(ids[:20]) for ids in held
+    }
+
+
 def test_a_flag_names_the_subset(draw, model, tmp_path):
     card = "---\nconfigs:\n"
     for name in ("en", "fr"):
@@ -227,7 +271,8 @@ def test_a_flag_names_the_subset(draw, model, tmp_path):
         ("cut.json", json.dumps(CHATS)[:-2].encode(), "premature EOF"),
         ("cut.jsonl.gz", gzip.compress(LINES.encode())[:-99], "ended before"),
         ("cut.parquet", b"PAR1 and no more", "Parquet"),
-        ("ragged.csv", b"id,text\n1,a, b\n", "header"),
+        ("ragged.csv", b"id,text\n1,a, b\n", "line 2: it has more cells than the header"),
+        ("quote.tsv", b'id\ttext\n1\t"a\n2\tb\n3\t"c" d\n', "line 4: .* expected after"),
         ("title.csv", b"My prompts,\nid,text\n1,a\n", "Its fields are 'My prompts', 'column 2'"),
         ("wrapped.json", b'{"data": [{"text": "a"}]}', "Its fields are 'data'"),
         ("numbers.json", b"[1, 2]", "record 1 is neither"),

@@ -9,6 +9,7 @@ import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from tests.calibration import sweep
 from tests.support.models import read_files, read_model
 from tests.support.programs import quantctl, quantctl_json, refusal
 from tests.support.tiny import save_model
@@ -29,7 +30,7 @@ def calibrated(tmp_path_factory):
 
 def edit_config(folder, **changes):
     config = json.loads((folder / "config.json").read_text()) | changes
-    kept = {key: value for key, value in config.items() if value is not None}
+    kept = {key: value for key, value in config.items() if changes.get(key, 0) is not None}
     (folder / "config.json").write_text(json.dumps(kept))
 
 
@@ -88,6 +89,20 @@ def test_a_config_that_computes_otherwise_is_refused(calibrated, tmp_path, chang
     edit_config(shutil.copytree(calibrated[0], tmp_path / "other"), **changes)
     job = "quantize", tmp_path / "other", tmp_path / "out", *FLAGS, "--statistics", calibrated[1]
     assert refusal(*job).endswith(f"its config differs in {words}")
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "before", "after"),
+    [("gemma2", "attn_logit_softcapping", None, None), ("roberta", "pad_token_id", 1, 0)],
+)
+def test_a_null_and_a_padding_token_can_matter(tmp_path, name, key, before, after):
+    (model,) = sweep.save(tmp_path, name)
+    edit_config(model, **{key: before})
+    quantctl("calibrate", model, tmp_path / "s.safetensors", "--tokens=32", "--devices=cpu")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {key: after}))
+    job = "quantize", model, tmp_path / "out", "--format=nvfp4", "--statistics"
+    assert refusal(*job, tmp_path / "s.safetensors").endswith(f"differs in {key}")
 
 
 def test_a_tensor_more_or_less_is_refused(calibrated, tmp_path):

@@ -52,12 +52,13 @@ def test_every_way_to_name_an_image_gives_the_processors_own_inputs(draw, model,
         {"conversations": turns, "image": "pictures/a.png"},
         {"instruction": "What is it?", "output": "Noise.", "image": "pictures/a.png"},
     ]
+    records.append({"prompt": "What is it?", "answer": "Noise.", "file_name": "pictures/a.png"})
     write_lines(tmp_path / "set/chats.jsonl", records)
     table = datasets.Dataset.from_list([{"messages": chat({"type": "image"}), "images": [IMAGE]}])
     table.to_parquet(tmp_path / "chats.parquet")
     expected = processed(model, chat({"type": "image", "image": IMAGE}))
     assert (expected["input_ids"] == 2).sum() == 16
-    for name, count in (("set/chats.jsonl", 6), ("set", 6), ("chats.parquet", 1)):
+    for name, count in (("set/chats.jsonl", 7), ("set", 7), ("chats.parquet", 1)):
         found = draw(model, tmp_path / name)
         torch.testing.assert_close(found.sequences, [expected] * count, rtol=0, atol=0)
         assert found.facts["with_images"] == count

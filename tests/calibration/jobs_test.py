@@ -128,10 +128,14 @@ def test_a_classifier_has_a_prediction_for_each_record_and_no_perplexity(model, 
     assert float(shown.stdout.split()[2]) > 0
 
 
-@pytest.mark.parametrize(("sequences", "length"), [(1, 1024), (8, 256), (40, 30), (3, 1)])
+@pytest.mark.parametrize(("sequences", "length"), [(1, 1024), (4, 256), (8, 256), (40, 30), (3, 1)])
 def test_the_interval_holds_the_mean_95_times_in_100(sequences, length):
     """Each value is like its neighbours, so that counting them as independent would not do."""
     noise = torch.randn(1000, sequences, length + 15, generator=torch.Generator().manual_seed(0))
-    found = [mean_and_margin(list(one)) for one in noise.unfold(-1, 16, 1).mean(-1)]
+    values = noise.unfold(-1, 16, 1).mean(-1)
+    if sequences >= 4:
+        # Passages differ as wholes too.
+        values += torch.randn(1000, sequences, 1, generator=torch.Generator().manual_seed(1))
+    found = [mean_and_margin(list(one)) for one in values]
     assert 925 <= sum(abs(mean) <= margin for mean, margin in found) <= 975
     assert mean_and_margin([torch.ones(1)]) == (1, None)

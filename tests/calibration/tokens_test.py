@@ -6,6 +6,7 @@ import pytest
 import transformers
 
 from quantd import InvalidArgumentError
+from tests.calibration import sweep
 from tests.calibration.chat_models import TEMPLATES, byte_tokenizer, save_chat_model
 from tests.calibration.conftest import ids_of, write_lines
 
@@ -115,9 +116,16 @@ def test_alpaca_and_completions_are_chats(draw, tmp_path):
         {"instruction": "Add.\n\n1, 2", "input": "", "output": "3"},
         {"prompt": "Add.\n\n1, 2", "completion": "3"},
         {"prompt": turns[:1], "completion": turns[1:]},
+        {"prompt": turns[:1], "completion": "3"},
+        {"prompt": "Add.\n\n1, 2", "answer": 3},
+        {"prompt": "Add.\n\n1, 2", "chosen": turns, "rejected": turns[:1]},
+        {"instruction": "Add.", "context": "1, 2", "response": "3"},
+        {"instruction": "", "input": "Add.\n\n1, 2", "output": "3"},
+        {"messages": turns[:1], "response": "3"},
+        {"messages": str(turns)},
     ]
     found = draw(model, write_lines(tmp_path / "pairs.jsonl", records))
-    assert ids_of(found) == [own_ids(model, turns)] * 4
+    assert ids_of(found) == [own_ids(model, turns)] * len(records)
 
 
 def test_a_few_records_that_the_template_refuses_are_left_out_and_named(draw, tmp_path):
@@ -130,11 +138,69 @@ def test_a_few_records_that_the_template_refuses_are_left_out_and_named(draw, tm
         draw(model, write_lines(tmp_path / "many.jsonl", [good, bad, good]))
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_share_that_cannot_be_used_is_of_the_whole_set(draw, tmp_path, order):
+    model = save_chat_model(tmp_path / "model", "strict")
+    good, bad = ({"messages": [{"role": role, "content": "Hi"}]} for role in ("user", "assistant"))
+    few, many = ([bad] * count + [good] * (6000 - count) for count in (120, 2400))
+    assert draw(model, write_lines(tmp_path / "few.jsonl", few[::order]), 1000).tokens == 1000
+    with pytest.raises(InvalidArgumentError, match="cannot be used"):
+        draw(model, write_lines(tmp_path / "many.jsonl", many[::order]), 1000)
+
+
+def test_what_a_template_omits_is_respelled_or_named(draw, tmp_path):
+    model = save_chat_model(tmp_path / "model", "plain")
+    turns = [("system", "a"), ("user", "e"), ("assistant", "s")]
+    expected = own_ids(model, [{"role": role, "content": text} for role, text in turns])
+    records = [
+        {"messages": [{"role": r, "content": t} for r, (_, t) in zip(roles, turns, strict=True)]}
+        for roles in (["developer", "human", "gpt"], ["System", "User", "model"])
+    ]
+    assert ids_of(draw(model, write_lines(tmp_path / "roles.jsonl", records))) == [expected] * 2
+    assert draw.warnings == []
+    narrator = {"role": "narrator", "content": "a"}
+    for record, lost in (
+        ({"messages": [*chat()[:2], narrator]}, "a turn of the role 'narrator'"),
+        ({"messages": chat()[:2], "tools": TOOLS}, "the tools"),
+        ({"messages": chat()[:3]}, "a tool call"),
+    ):
+        draw(model, write_lines(tmp_path / "lossy.jsonl", [record]))
+        assert f"is run without {lost}, which the chat template omits" in draw.warnings.pop()
+    with pytest.raises(InvalidArgumentError, match="shows nothing of it"):
+        draw(model, write_lines(tmp_path / "lost.jsonl", [{"messages": [narrator]}]))
+
+
+def test_a_window_that_is_cut_keeps_its_end_and_gets_none_twice(draw, tmp_path):
+    model = save_chat_model(tmp_path / "model", ends="<s> $A </s>")
+    found = draw(model, write_lines(tmp_path / "t.jsonl", [{"text": "<s>aaaaaaaa</s>"}] * 3), 25)
+    assert (
+        sorted(ids_of(found), key=len)
+        == byte_tokenizer(ends="<s> $A </s>")(["aaa", "a" * 8, "a" * 8]).input_ids
+    )
+
+
+def test_a_model_with_no_processor_takes_a_text_and_not_the_image_beside_it(draw, tmp_path):
+    data = write_lines(tmp_path / "news.jsonl", [{"text": "A story.", "image": "thumb.png"}])
+    found = draw(save_chat_model(tmp_path / "model"), data)
+    assert ids_of(found) == [byte_tokenizer()("A story.").input_ids]
+
+
+def test_an_encoder_decoder_takes_a_question_and_its_answer_apart(draw, tmp_path):
+    (model,) = sweep.save(tmp_path, "marian@generator")
+    byte_tokenizer(ends="$A </s>").save_pretrained(model)
+    record = {"system": "Count.", "instruction": "1, 2", "output": "3"}
+    (found,) = draw(model, write_lines(tmp_path / "pairs.jsonl", [record])).sequences
+    own = byte_tokenizer(ends="$A </s>")(["Count.\n\n1, 2"], text_target=["3"])
+    assert {key: ids.tolist() for key, ids in found.items()} == {
+        key: own[key] for key in ("input_ids", "labels")
+    }
+
+
 def test_a_long_chat_keeps_its_start(draw, tmp_path):
     model, messages = save_chat_model(tmp_path / "model"), [{"role": "user", "content": "a" * 2000}]
     found = draw(model, write_lines(tmp_path / "long.jsonl", [{"messages": messages}]))
     assert ids_of(found) == [own_ids(model, messages)[:1024]]
-    assert "cut to their first 1024 tokens" in draw.warnings[0]
+    assert "line 1 is run without all but its first 1024 tokens" in draw.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -145,6 +211,8 @@ def test_a_long_chat_keeps_its_start(draw, tmp_path):
             {"messages": [{"role": "user", "content": [{"type": "image", "url": "data:,"}]}]},
             "no processor",
         ),
+        ({"messages": chat(), "videos": ["a.mp4"]}, "its videos would be dropped"),
+        ({"text": ["a", "b"]}, "'a' stands where a list or an object should"),
         ({"messages": 7}, "neither a text nor a list"),
         ({"text": "\ud83d"}, "surrogates not allowed"),
     ],

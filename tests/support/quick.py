@@ -36,7 +36,7 @@ QUICK = {
         "test_pytorchs_gemm_takes_the_scales_as_they_are[*]": 2,
     },
     "statistics_test.py": {"test_the_outputs_error_falls_and_any_back_end_agrees[64-*]": 4},
-    "release_test.py": {"test_a_checkpoint_is_read_and_every_file_is_made_again[*-moe-cal*]": 1},
+    "release_test.py": {"test_a_checkpoint_is_read_and_its_files_are_made_again[*-moe-cal*]": 1},
     "bench_test.py": {"test_large_batches_pass_the_check[*]": 2},
 }
 

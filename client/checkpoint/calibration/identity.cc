@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "base/hash.h"
 #include "base/status_macros.h"
 #include "base/thread_pool.h"
@@ -19,21 +21,31 @@ constexpr int64_t kPieceBytes = 16 << 20, kSampledValues = 1024;
 constexpr size_t kHashDigits = 16;
 constexpr int kMostReaders = 16;
 
+// Some models count their positions from the id of the padding token, or start decoding with it.
+bool PaddingMatters(const Model& model) {
+  return Member(model.config, "is_encoder_decoder") == true ||
+         std::ranges::any_of(model.tensors, [](const auto& tensor) {
+           return absl::StrContains(tensor.first, "position");
+         });
+}
+
 // Whether a key of a config can change what a layer is given.
-bool Matters(std::string_view key) {
+bool Matters(std::string_view key, bool padding_matters) {
+  if (key == "pad_token_id") return padding_matters;
   return !key.starts_with('_') && !key.ends_with("_version") &&
          !IsAnyOf(key, {"architectures", "auto_map", "dtype", "torch_dtype", "use_cache",
                         "quantization_config", "compression_config", "transformers_weights",
-                        "bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id",
-                        "initializer_range", "transformers.js_config", "task_specific_params"});
+                        "bos_token_id", "eos_token_id", "id2label", "label2id", "initializer_range",
+                        "transformers.js_config", "task_specific_params"});
 }
 
+// A null stays, since it may turn off what is on by default.
 template <class AnyJson>
-Json SettingsOf(const AnyJson& config) {
+Json SettingsOf(const AnyJson& config, bool padding_matters) {
   if (!config.is_object()) return config;
   Json settings = Json::object();
   for (const auto& [key, value] : config.items()) {
-    if (Matters(key) && !value.is_null()) settings[key] = SettingsOf(value);
+    if (Matters(key, padding_matters)) settings[key] = SettingsOf(value, padding_matters);
   }
   return settings;
 }
@@ -98,13 +110,15 @@ absl::Status CheckSamples(const Json& about, const Model& model) {
 }
 
 absl::Status CheckConfig(const Json& about, const Model& model) {
-  const Json settings = SettingsOf(model.config);
+  const Json settings = SettingsOf(model.config, PaddingMatters(model));
   const Json changes = Json::diff(Member(Member(about, "identity"), "config"), settings);
   // transformers spells a config anew when it saves one.
-  if (changes.empty() || SettingsOf(Member(about, "saved_config")) == settings)
+  if (changes.empty() ||
+      SettingsOf(Member(about, "saved_config"), PaddingMatters(model)) == settings)
     return absl::OkStatus();
-  return Another(about, "its config differs in ",
-                 absl::StrReplaceAll(Text(changes[0]["path"]).substr(1), {{"/", "."}}));
+  return Another(
+      about, "its config differs in ",
+      absl::StrReplaceAll(absl::StripPrefix(Text(changes[0]["path"]), "/"), {{"/", "."}}));
 }
 
 }  // namespace
@@ -118,7 +132,7 @@ absl::StatusOr<Json> IdentityOf(const Model& model, const GoOnOrStop& go_on) {
   for (size_t i = 0; i < tensors.size(); ++i) by_name[tensors[i]->name] = hashes[i];
   return Json{{"model_type", Text(Member(model.config, "model_type"))},
               {"quantized", DeclaresQuantization(model)},
-              {"config", SettingsOf(model.config)},
+              {"config", SettingsOf(model.config, PaddingMatters(model))},
               {"tensors", by_name}};
 }
 

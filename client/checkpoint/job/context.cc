@@ -52,7 +52,8 @@ absl::Status JobContext::WillReadText(const ModelRun& run) const {
                ? absl::OkStatus()
                : ErrnoStatus(error, text);
   }
-  if (is_folder || (run.split.empty() && run.subset.empty())) return absl::OkStatus();
+  if (is_folder || text.ends_with(".zip") || (run.split.empty() && run.subset.empty()))
+    return absl::OkStatus();
   return Invalid("--split and --subset are for a folder or a Hugging Face id, and ", text,
                  " is one file");
 }

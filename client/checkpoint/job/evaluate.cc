@@ -70,6 +70,18 @@ std::string DescribeFigures(const Json& found) {
                       "\nTheir ratio:     ", DescribeFigure(found, "perplexity_ratio", 4), "\n");
 }
 
+std::string DescribeBasis(const Json& found) {
+  constexpr int64_t kLeastSequences = 4;
+  const int64_t predictions = Count(Member(found, "predictions"));
+  std::string text = absl::StrCat(
+      predictions > 1 ? absl::StrCat("With 95% intervals, from ", predictions, " predictions")
+                      : "From one prediction",
+      " on ", DescribeOrigin(found, Printable), ", on ", Text(Member(found, "device")), "\n");
+  if (predictions > 1 && Count(Member(Member(found, "data"), "sequences")) < kLeastSequences)
+    text += "So few passages do not show how other text differs; give more --text or --tokens\n";
+  return text;
+}
+
 absl::Status Judge(const v1::EvaluateSpec& spec, const Json& found) {
   const double divergence = Number(found["kl_divergence"]);
   if (std::isnan(divergence)) return Invalid(spec.checkpoint(), " or its original predicts NaN");
@@ -116,9 +128,7 @@ absl::StatusOr<Report> Run(const v1::EvaluateSpec& spec, JobContext& job) {
     }
     report.text += DescribeFigures(found);
   }
-  absl::StrAppendFormat(&report.text, "With 95%% intervals, from %d predictions on %s, on %s\n%s",
-                        Count(worst["predictions"]), DescribeOrigin(worst, Printable),
-                        Text(worst["device"]), each.is_null() ? DescribeDeclared(verdict) : "");
+  report.text += DescribeBasis(worst) + (each.is_null() ? DescribeDeclared(verdict) : "");
   report.status = Judge(spec, worst);
   worst["version"] = kReportVersion;
   if (!each.is_null()) worst.update({{"engine", NameOf(engine)}, {"gpus", each}});

@@ -9,7 +9,7 @@ import torch
 from quantd._errors import InvalidArgumentError
 from quantd._model import lockstep, scratch
 from quantd._model.data import sample
-from quantd._model.forward import Batch, batches_of
+from quantd._model.forward import Batch, CannotRun, batches_of
 from quantd._model.gather import Gatherer, InputsDiffer
 from quantd._model.layered import LayeredModel, device_for, name_of
 from quantd._model.moments import sampling_step
@@ -49,14 +49,21 @@ def run(request: Request) -> dict[str, Any]:
     model = LayeredModel(request.model, device, dtype, request.trust_remote_code)
     count = request.tokens or _DEFAULT_TOKENS
     if request.text:
-        data = sample.of_data(request, model, count, _WINDOW, splits=["train"])
+        data = sample.of_data(request, model, count, _WINDOW)
     else:
         data = sample.of_random_ids(model, count, _WINDOW, seed=0)
     if data.is_all and data.tokens < count:
         say(warning=f"{request.text} has only {data.tokens} of the {count} tokens")
     batches = batches_of(model, data.sequences, _TOKENS_OF_A_BATCH[device.type])
     step = sampling_step(data.tokens, data.window)
-    tensors, shared = _gather(model, batches, Path(request.work), step)
+    try:
+        tensors, shared = _gather(model, batches, Path(request.work), step)
+    except CannotRun:
+        if model.dtype == torch.float32:
+            raise
+        # Some code, such as xLSTM's, works in no other type.
+        model = LayeredModel(request.model, device, torch.float32, request.trust_remote_code)
+        tensors, shared = _gather(model, batches, Path(request.work), step)
     inputs = sum(name.endswith("/tokens") for name in tensors)
     if inputs == 0:
         raise InvalidArgumentError(

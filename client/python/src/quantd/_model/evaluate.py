@@ -110,14 +110,14 @@ class _Comparison:
 
 
 def data_for(request: Request, model: LayeredModel) -> sample.Sample:
-    count, splits = request.tokens or _DEFAULT_TOKENS, ["test", "validation", "train"]
+    count = request.tokens or _DEFAULT_TOKENS
     if request.text:
-        return sample.of_data(request, model, count, _WINDOW, splits)
+        return sample.of_data(request, model, count, _WINDOW, held_out=True)
     if not tokens.has_tokenizer(model.listing["folder"]):
         say(warning="the original has no tokenizer, so random ids stand in for text")
         return sample.of_random_ids(model, count, _WINDOW, seed=1)
     request = dataclasses.replace(request, text=str(Path(sample.__file__).with_suffix(".txt")))
-    data = sample.of_data(request, model, count, _WINDOW, splits)
+    data = sample.of_data(request, model, count, _WINDOW, held_out=True)
     return dataclasses.replace(data, name="quantd's model-written sample")
 
 
@@ -127,6 +127,10 @@ def run(request: Request) -> dict[str, Any]:
     settings = device, torch.float32, request.trust_remote_code
     model = LayeredModel(request.original, *settings)
     data = data_for(request, model)
+    if data.is_all and data.tokens < request.tokens:
+        say(
+            warning=f"{request.text or data.name} has only {data.tokens} of the {request.tokens} tokens"
+        )
     batches = batches_of(model, data.sequences, 0)
     comparison, quantizing = _Comparison(Path(request.work)), _Quantizing(request.model)
     lockstep.run(model, batches, Observer(), lambda s: say(share=s / 2), comparison.on_original)

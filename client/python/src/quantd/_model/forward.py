@@ -21,6 +21,10 @@ _TEXT_ALONE = {"input_ids", "labels"}
 _CROSS_ATTENTION = re.compile("cross_?attention|encoder_attn|encoder_decoder_attention")
 
 
+class CannotRun(InvalidArgumentError):
+    """The model's own code raises."""
+
+
 def has_media(batch: Batch) -> bool:
     return not batch.keys() <= _TEXT_ALONE
 
@@ -175,7 +179,7 @@ class Forward:
                 # Otherwise some tokens would count twice.
                 if self._products() != before:
                     break
-        raise InvalidArgumentError(
+        raise CannotRun(
             f"transformers cannot run {type(self._model.model).__name__} on "
             f"{'this data' if has_media(batch) else 'text'}: {cause_of(errors[0])}"
         ) from errors[0]

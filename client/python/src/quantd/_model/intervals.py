@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-_LEAST_GROUPS = 16
+# client/checkpoint/job/evaluate.cc has the first too.
+_LEAST_SEQUENCES, _RUNS = 4, 16
 # Student's t at 97.5%, for 1 to 3 degrees of freedom. The series below does for more.
 _FIRST_QUANTILES = 12.706, 4.303, 3.182
 
@@ -15,21 +16,24 @@ def _quantile(freedom: int) -> float:
     return 1.96 + 2.372 / freedom + 2.823 / freedom**2 + 2.556 / freedom**3 + 1.59 / freedom**4
 
 
+def _margin(groups: Sequence[torch.Tensor], mean: float) -> float:
+    """Each group counts as one observation."""
+    sizes = torch.tensor([len(one) for one in groups], dtype=torch.float64)
+    residuals = torch.stack([one.sum() for one in groups]) - mean * sizes
+    variance = residuals.square().sum() * len(groups) / (len(groups) - 1)
+    return _quantile(len(groups) - 1) * float(variance.sqrt() / sizes.sum())
+
+
 def mean_and_margin(sequences: Sequence[torch.Tensor]) -> tuple[float, float | None]:
     """The mean of all the values, and half the width of its 95% interval, if they can give one.
 
-    Neighbouring tokens are alike, so each sequence counts as one observation. If there are few,
-    they are cut into runs that do.
+    Neighbouring tokens are alike, so each sequence counts as one observation. Too few cannot tell
+    how passages differ. They are cut into runs, and the interval holds for those passages alone.
     """
     groups = [one.double() for one in sequences if len(one)]
     count = sum(map(len, groups))
-    if len(groups) < _LEAST_GROUPS:
-        cuts = [min(-(-len(one) * _LEAST_GROUPS // count), len(one)) for one in groups]
+    mean = sum(float(one.sum()) for one in groups) / count
+    if len(groups) < _LEAST_SEQUENCES:
+        cuts = [min(-(-len(one) * _RUNS // count), len(one)) for one in groups]
         groups = [run for one, n in zip(groups, cuts, strict=True) for run in one.tensor_split(n)]
-    sums = torch.stack([one.sum() for one in groups])
-    mean = sums.sum().item() / count
-    if len(groups) < 2:
-        return mean, None
-    residuals = sums - mean * torch.tensor([len(one) for one in groups], dtype=torch.float64)
-    error = (residuals.square().sum() * len(groups) / (len(groups) - 1)).sqrt().item() / count
-    return mean, _quantile(len(groups) - 1) * error
+    return mean, _margin(groups, mean) if len(groups) > 1 else None

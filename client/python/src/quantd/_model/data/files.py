@@ -7,11 +7,13 @@ their calls. That of Parquet holds a row group, which is often the whole file.
 
 import csv
 import functools
-import glob
 import io
+import itertools
 import json
+import os
+import re
+import tempfile
 import types
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -19,17 +21,17 @@ from typing import Any, BinaryIO, TextIO
 
 import datasets
 import ijson
-import pandas
 import pyarrow.parquet
 from datasets.utils.file_utils import xopen
 
 from quantd._errors import InvalidArgumentError
+from quantd._model.data.records import FIELDS
 from quantd._model.request import refusing
 
 # A long text is sampled in passages of about so many characters.
 PASSAGE = 1 << 16
 _ROWS_AT_ONCE = 256
-_PACKED = {".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip"}
+_PACKED = {".gz", ".bz2", ".xz", ".zst", ".zip"}
 _JSON = {".json", ".jsonl", ".ndjson"}
 _SPREADSHEETS = {".xlsx", ".xls", ".ods"}
 _TABLES = {".arrow": "arrow", ".tar": "webdataset"}
@@ -37,6 +39,7 @@ _TABLES = {".arrow": "arrow", ".tar": "webdataset"}
 
 @dataclass(slots=True)
 class Row:
+    # Or a bare text.
     fields: Any
     # For messages, as "chats.jsonl: line" and 7.
     place: str
@@ -48,6 +51,12 @@ class Row:
 
     def where(self) -> str:
         return f"{self.place} {self.number}"
+
+
+def kind_of(file: str) -> str:
+    """The ending of its name, less that of any compression."""
+    endings = ["", "", *PurePosixPath(file.partition("::")[0].lower()).suffixes]
+    return endings[-2] if endings[-1] in _PACKED else endings[-1]
 
 
 def passages(pieces: Iterator[str]) -> Iterator[str]:
@@ -86,70 +95,99 @@ def _decoded(feature: Any, value: Any) -> Any:
     return _without_nulls(value)
 
 
-def _rows_of_batches(batches: Any, features: Any, shown: str, file: str) -> Iterator[Row]:
+def _rows_of_batches(batches: Any, features: Any, shown: str) -> Iterator[Row]:
     decode = functools.partial(_decoded, features)
     rows = (fields for batch in batches for fields in batch.to_pylist())
     for number, fields in enumerate(rows, 1):
-        yield Row(fields, f"{shown}: row", number, file, decode)
+        yield Row(fields, f"{shown}: row", number, decode=decode)
 
 
-def rows_of_table(table: Any, shown: str, file: str = "") -> Iterator[Row]:
+def rows_of_table(table: Any, shown: str) -> Iterator[Row]:
     """`table` is a streamed dataset."""
     batches = table.with_format("arrow").iter(_ROWS_AT_ONCE)
-    return _rows_of_batches(batches, table.features, shown, file)
+    return _rows_of_batches(batches, table.features, shown)
 
 
-def _rows_of_parquet(raw: BinaryIO, file: str, shown: str) -> Iterator[Row]:
+def _rows_of_parquet(raw: BinaryIO, shown: str) -> Iterator[Row]:
     table = pyarrow.parquet.ParquetFile(raw, buffer_size=4 << 20, pre_buffer=False)
     features = datasets.Features.from_arrow_schema(table.schema_arrow)
     batches = table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
-    return _rows_of_batches(batches, features, shown, file)
+    return _rows_of_batches(batches, features, shown)
+
+
+def _plainly_named(file: str, work: str) -> str:
+    """`datasets` takes brackets and stars in a path for a pattern or an address."""
+    if "://" in file or not re.search(r"[][*?#]", file):
+        return file
+    link = os.path.join(tempfile.mkdtemp(dir=work), re.sub(r"[^\w.]", "_", os.path.basename(file)))
+    os.symlink(file, link)
+    return link
 
 
 def _load_table(file: str, work: str, **options: Any) -> Any:
     return datasets.load_dataset(
-        data_files=glob.escape(file), split="train", streaming=True, cache_dir=work, **options
+        data_files=file, split="train", streaming=True, cache_dir=work, **options
     )
 
 
-def _rows_of_csv(text: TextIO, file: str, shown: str, work: str) -> Iterator[Row]:
-    header = next(filter(str.strip, text), "")
+def _columns_of(text: TextIO, kind: str, shown: str) -> tuple[str, list[str], int]:
+    """The separator, the names, and how many lines come before the names.
+
+    pandas would drop cells that have no name, and let a stray quote swallow rows.
+    """
+    header, before = next(text, ""), 0
+    if header.lower().startswith("sep="):
+        header, before = next(text, ""), 1
     # With one column there is no separator, and a spreadsheet may leave commas unquoted.
-    separator = max("\x1f,;\t", key=header.count)
-    names = [name.strip() for name in next(csv.reader([header], delimiter=separator), [])]
-    names = [n if n and n not in names[:i] else f"column {i + 1}" for i, n in enumerate(names)]
+    separator = "\t" if kind == ".tsv" else max("\x1f,;\t", key=header.count)
+    csv.field_size_limit(1 << 30)
+    rows = csv.reader(itertools.chain([header], text), delimiter=separator, strict=True)
+    try:
+        names = [name.strip() for name in next(filter(None, rows), [])]
+        if any(any(row[len(names) :]) for row in rows):
+            raise csv.Error("it has more cells than the header")
+    except csv.Error as error:
+        raise InvalidArgumentError(f"{shown}: line {rows.line_num + before}: {error}") from None
+    # People type a spreadsheet's header in any case.
+    names = [name.lower() if name.lower() in FIELDS else name for name in names]
+    unique = [n if n and n not in names[:i] else f"column {i + 1}" for i, n in enumerate(names)]
+    return separator, unique, before
+
+
+def _rows_of_csv(text: TextIO, file: str, kind: str, shown: str, work: str) -> Iterator[Row]:
+    if os.path.exists(file) and not os.path.isfile(file):
+        raise InvalidArgumentError(f"{shown} is a pipe, and a table must be a file")
+    separator, names, before = _columns_of(text, kind, shown)
     table = _load_table(
         file,
         work,
         path="csv",
         sep=separator,
         encoding=text.encoding,
-        header=0,
+        header=before,
         names=names,
         features=datasets.Features(dict.fromkeys(names, datasets.Value("string"))),
         na_filter=False,
         index_col=False,
         chunksize=_ROWS_AT_ONCE,
     )
-    # It would drop the cells that the header has no name for.
-    warnings.simplefilter("error", pandas.errors.ParserWarning)
-    for row in rows_of_table(table, shown, file):
+    for row in rows_of_table(table, shown):
         row.fields = {name: cell.replace("\r\n", "\n") or None for name, cell in row.fields.items()}
         yield row
 
 
-def _rows_of_json(text: TextIO, start: str, file: str, shown: str) -> Iterator[Row]:
+def _rows_of_json(text: TextIO, start: str, shown: str) -> Iterator[Row]:
     if start.startswith("[") or start.partition("\n")[0].strip() == "{":
         prefix = "item" if start.startswith("[") else ""
         utf8 = types.SimpleNamespace(read=lambda size: text.read(size).encode())
         values = ijson.items(utf8, prefix, multiple_values=True, use_float=True)
         for number, fields in enumerate(values, 1):
-            yield Row(fields, f"{shown}: record", number, file)
+            yield Row(fields, f"{shown}: record", number)
         return
     for number, line in enumerate(text, 1):
         try:
             if line := line.strip("\ufeff \t\n"):
-                yield Row(json.loads(line), f"{shown}: line", number, file)
+                yield Row(json.loads(line), f"{shown}: line", number)
         except ValueError as error:
             raise InvalidArgumentError(f"{shown}: line {number} is not JSON: {error}") from None
 
@@ -158,7 +196,14 @@ def _rows_of_text(text: TextIO, shown: str) -> Iterator[Row]:
     for number, passage in enumerate(passages(iter(lambda: text.read(PASSAGE), "")), 1):
         if "\0" in passage:
             raise InvalidArgumentError(f"{shown} is not text, or is UTF-16 with no byte order mark")
-        yield Row({"text": passage}, f"{shown}: passage", number)
+        yield Row(passage, f"{shown}: passage", number)
+
+
+def _is_json(start: str, kind: str) -> bool:
+    """A pipe has no name to tell by."""
+    first = start.partition("\n")[0]
+    names_a_field = first.startswith("{") and any(f'"{name}"' in first for name in FIELDS)
+    return kind in _JSON or names_a_field or (not kind and bool(re.match(r'\[?\s*{\s*"', start)))
 
 
 def _rows_of_stream(raw: BinaryIO, file: str, kind: str, shown: str, work: str) -> Iterator[Row]:
@@ -166,43 +211,44 @@ def _rows_of_stream(raw: BinaryIO, file: str, kind: str, shown: str, work: str) 
     head = stream.peek()
     text = io.TextIOWrapper(stream, json.detect_encoding(head))
     start = head.decode(text.encoding, "ignore").lstrip()
-    # A pipe has no name to tell by.
-    starts_a_record = (
-        start.lstrip("[ \t\r\n").startswith("{") and start.lstrip("[{ \t\r\n")[:1] == '"'
-    )
     try:
         if kind in (".csv", ".tsv"):
-            yield from _rows_of_csv(text, file, shown, work)
-        elif kind in _JSON or starts_a_record:
-            yield from _rows_of_json(text, start, file, shown)
+            yield from _rows_of_csv(text, file, kind, shown, work)
+        elif _is_json(start, kind):
+            yield from _rows_of_json(text, start, shown)
         else:
             yield from _rows_of_text(text, shown)
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 20, 0) : error.end + 20]
         raise InvalidArgumentError(
-            f"{shown} is not {error.encoding.upper()} text, near {near!r}; save it as UTF-8"
+            f"{shown} is not {error.encoding.upper()} text, near {near!r}; save it as UTF-8, or "
+            "if it is compressed or a table, give it a name that says so"
         ) from None
 
 
-def rows_of_file(file: str, shown: str, work: str) -> Iterator[Row]:
-    """`file` is a path, or an address that `datasets` gave."""
-    kinds = PurePosixPath(file.partition("::")[0].lower()).suffixes or [""]
-    packed = kinds[-1] in _PACKED
-    kind = ["", *kinds][-1 - packed]
+def _rows_of(file: str, shown: str, work: str) -> Iterator[Row]:
+    kind = kind_of(file)
     if kind in _SPREADSHEETS:
         raise InvalidArgumentError(f"{shown} is a spreadsheet; save it as CSV")
+    if kind in _TABLES:
+        yield from rows_of_table(_load_table(file, work, path=_TABLES[kind]), shown)
+    elif PurePosixPath(file.partition("::")[0].lower()).suffix in _PACKED:
+        manager = datasets.StreamingDownloadManager()
+        for inner in manager.iter_files(manager.extract(file)):
+            if inner == file:
+                raise InvalidArgumentError(f"{shown} is not compressed as its name says")
+            yield from _rows_of(inner, shown, work)
+    else:
+        with xopen(file, "rb") as raw:
+            if kind == ".parquet":
+                yield from _rows_of_parquet(raw, shown)
+            else:
+                yield from _rows_of_stream(raw, file, kind, shown, work)
+
+
+def rows_of_file(file: str, shown: str, work: str) -> Iterator[Row]:
+    """`file` is a path, or an address as `datasets` spells one."""
     with refusing(shown):
-        if packed and kind != ".tar":
-            manager = datasets.StreamingDownloadManager()
-            for inner in manager.iter_files(manager.extract(file)):
-                if inner == file:
-                    raise InvalidArgumentError(f"{shown} is not compressed as its name says")
-                yield from rows_of_file(inner, shown, work)
-        elif kind in _TABLES:
-            yield from rows_of_table(_load_table(file, work, path=_TABLES[kind]), shown, file)
-        else:
-            with xopen(file, "rb") as raw:
-                if kind == ".parquet":
-                    yield from _rows_of_parquet(raw, file, shown)
-                else:
-                    yield from _rows_of_stream(raw, file, kind, shown, work)
+        for row in _rows_of(_plainly_named(file, work), shown, work):
+            row.file = file
+            yield row

@@ -1,5 +1,7 @@
 """Turns the fields of a record into a text, or into a chat as transformers' docs spell one."""
 
+import ast
+import contextlib
 import io
 import json
 import os
@@ -14,12 +16,18 @@ Message = dict[str, Any]
 # In the order in which they are looked for.
 _CHATS = "messages", "conversations", "conversation"
 _KNOWN = (*_CHATS, "text", "instruction", "prompt")
-_ANSWERS = {"instruction": ("output", "response"), "prompt": ("completion", "response")}
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
-_SHAREGPT_ROLES |= {"chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
-_SHAREGPT_ROLES |= {"function": "tool", "function_response": "tool"}
+_QUESTIONS, _CONTEXTS = ("instruction", "prompt"), ("input", "context")
+_ANSWERS = "output", "completion", "response", "answer", "chosen"
+_IMAGES = "images", "image", "image_url", "image_path", "file_name"
+_OTHER_MEDIA = "videos", "video", "audios", "audio"
+# All that are read, of those that a table may have.
+FIELDS = {*_KNOWN, *_CONTEXTS, *_ANSWERS, "system", "tools", "image"}
+_ROLES = dict.fromkeys(["gpt", "chatgpt", "bard", "bing", "model", "bot", "ai"], "assistant")
+_ROLES |= dict.fromkeys(["observation", "function", "function_response"], "tool")
+_ROLES |= {"human": "user"}
 _IMAGE_KEYS = {"image", "url", "path", "base64"}
 _IMAGE_MARK = "<image>"
+_IMAGE_NAME = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?)$", re.IGNORECASE)
 
 
 @dataclass
@@ -43,7 +51,11 @@ def column_of(fields: Any, named: str, where: str) -> str | None:
     if not isinstance(fields, dict):
         raise InvalidArgumentError(f"{where} is neither a record with fields nor a text")
     known = [name for name in ([named] if named else _KNOWN) if name in fields]
+    if named and not known and named.lower() in fields:
+        known = [named.lower()]
     for name in known:
+        if name in _QUESTIONS and not named and any(map(fields.get, _CONTEXTS + _ANSWERS)):
+            return name
         if value := fields[name]:
             return None if isinstance(value, str) and value.isspace() else name
     if known or not any(fields.values()):
@@ -56,8 +68,13 @@ def column_of(fields: Any, named: str, where: str) -> str | None:
 
 
 def _parsed(value: Any) -> Any:
-    """Tables often keep lists and objects as JSON text."""
-    return json.loads(value) if isinstance(value, str) else value
+    """Tables often keep lists and objects as text: JSON, or from pandas, Python's notation."""
+    if not isinstance(value, str):
+        return value
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return parse(value)
+    raise ValueError(f"{value[:40]!r} stands where a list or an object should")
 
 
 def _call(call: Any) -> dict[str, Any]:
@@ -78,10 +95,11 @@ def _part(part: Any) -> dict[str, Any]:
 
 
 def _message(turn: Any) -> Message:
-    message = {key: value for key, value in _parsed(turn).items() if value is not None}
+    if not isinstance(turn := _parsed(turn), dict):
+        raise ValueError(f"{str(turn)[:40]!r} stands where a turn should")
+    message = {key: value for key, value in turn.items() if value is not None}
     if "role" not in message and "from" in message:
-        role = message.pop("from").lower()
-        message["role"] = _SHAREGPT_ROLES.get(role, role)
+        message["role"] = message.pop("from")
         if "value" in message:
             message["content"] = message.pop("value")
     if "role" not in message or not message.keys() & {"content", "tool_calls", "function_call"}:
@@ -89,10 +107,9 @@ def _message(turn: Any) -> Message:
             f"a turn has the fields {', '.join(map(repr, message))}, and not `role` and `content` "
             "or `from` and `value`"
         )
-    if message["role"] == "function_call":
+    message["role"] = _ROLES.get(role := message["role"].lower(), role)
+    if role == "function_call":
         message = {"role": "assistant", "tool_calls": message["content"]}
-    elif message["role"] == "function":
-        message["role"] = "tool"
     calls = _parsed(message.pop("tool_calls", None) or message.pop("function_call", None) or [])
     if calls:
         message["tool_calls"] = [_call(c) for c in (calls if isinstance(calls, list) else [calls])]
@@ -104,7 +121,7 @@ def _message(turn: Any) -> Message:
 def _image(value: Any, file: str) -> Any:
     """In a form that a processor loads. A relative path starts at the data's file."""
     if isinstance(value, dict):
-        value = value.get("bytes") or value["path"]
+        value = value.get("bytes") or value.get("path") or value["url"]
     if isinstance(value, bytes):
         import PIL.Image
 
@@ -151,58 +168,82 @@ def _place_images(chat: Chat, images: list[Any], file: str) -> None:
             part["image"] = _image(part.pop(key), file)
 
 
-def _question_and_answer(fields: dict[str, Any], column: str) -> Chat:
-    question = "\n\n".join(filter(None, [fields[column], fields.get("input")]))
-    answer = next((fields[name] for name in _ANSWERS[column] if fields.get(name)), "")
-    turns = [text for pair in _parsed(fields.get("history") or []) for text in pair]
-    turns += [question, answer] if answer else [question]
-    roles = "user", "assistant"
-    messages = [{"role": roles[i % 2], "content": text} for i, text in enumerate(turns)]
-    return Chat(messages, pair=(question, answer))
+def _is_turns(value: Any) -> bool:
+    if isinstance(value, str) and re.match(r"\s*\[\s*{", value):
+        with contextlib.suppress(ValueError):
+            value = _parsed(value)
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and bool(first.keys() & {"role", "from"})
 
 
-def _is_a_chat(value: Any, column: str) -> bool:
-    return (
-        column in _CHATS
-        or isinstance(value, list)
-        or bool(re.match(r'\s*\[\s*{\s*"(role|from)"', value))
-    )
+def _turns(value: Any, role: str) -> list[Message]:
+    """Of a field that holds turns, or the text of one."""
+    if not isinstance(value, str | list | None):
+        value = json.dumps(value, ensure_ascii=False)
+    if isinstance(value, list) or _is_turns(value):
+        return [_message(turn) for turn in _parsed(value)]
+    return [{"role": role, "content": value}] if value else []
 
 
-def images_of(fields: dict[str, Any]) -> list[Any]:
-    images = fields.get("images") or fields.get("image") or []
+def _messages(fields: dict[str, Any], column: str, named: bool) -> list[Message]:
+    value = fields[column]
+    if not isinstance(value, str | list | None):
+        raise ValueError(f"its {column} is neither a text nor a list of turns")
+    if column in _QUESTIONS and not named and not isinstance(value, list) and not _is_turns(value):
+        value = "\n\n".join(str(one) for one in [value, *map(fields.get, _CONTEXTS)] if one)
+    messages = _turns(_parsed(value) if column in _CHATS else value, "user")
+    if named:
+        return messages
+    history = [text for pair in _parsed(fields.get("history") or []) for text in pair]
+    earlier = [
+        m for i, text in enumerate(history) for m in _turns(text, ("user", "assistant")[i % 2])
+    ]
+    if messages and messages[-1]["role"] == "assistant":
+        return earlier + messages
+    answer = _turns(next((fields[name] for name in _ANSWERS if fields.get(name)), ""), "assistant")
+    # Sets of preferences repeat the question in each answer.
+    return earlier + (answer if answer and answer[0]["role"] != "assistant" else messages + answer)
+
+
+def _images_of(fields: dict[str, Any]) -> list[Any]:
+    found = {name: value for name in _IMAGES if (value := fields.get(name))}
+    if not _IMAGE_NAME.search(str(found.get("file_name"))):
+        found.pop("file_name", None)
+    images = next(iter(found.values()), [])
     return images if isinstance(images, list) else [images]
 
 
-def is_plain_text(fields: dict[str, Any], column: str, named: bool) -> bool:
+def is_plain_text(fields: dict[str, Any], column: str, named: bool, sees_images: bool) -> bool:
     value = fields[column]
     return (
         isinstance(value, str)
-        and (column == "text" or (named and not _is_a_chat(value, column)))
-        and not images_of(fields)
+        and (column == "text" or (named and column not in _CHATS and not _is_turns(value)))
+        and not (sees_images and _images_of(fields))
     )
 
 
 def chat_of(fields: dict[str, Any], column: str, named: bool, file: str) -> Chat:
     """For a record that is no plain text. `named` is whether the user chose the column."""
-    value = fields[column]
-    if not isinstance(value, str | list):
-        raise ValueError(f"its {column} is neither a text nor a list of turns")
-    if _is_a_chat(value, column):
-        answer = fields.get("completion") if column == "prompt" and not named else None
-        chat = Chat([_message(turn) for turn in [*_parsed(value), *_parsed(answer or [])]])
-    elif column in _ANSWERS and not named:
-        chat = _question_and_answer(fields, column)
-    else:
-        chat = Chat([{"role": "user", "content": value}], pair=(str(value), ""))
+    for name in _OTHER_MEDIA:
+        if fields.get(name) and not named:
+            raise ValueError(f"its {name} would be dropped; give each as a part of a turn")
+    chat = Chat(_messages(fields, column, named))
     if not chat.messages:
         raise ValueError("it has no turns")
     if fields.get("system") and chat.messages[0]["role"] != "system":
         chat.messages.insert(0, {"role": "system", "content": fields["system"]})
+    texts = [one.get("content") for one in chat.messages]
+    if (
+        column not in _CHATS
+        and not _is_turns(fields[column])
+        and all(isinstance(t, str) for t in texts)
+    ):
+        answer = texts.pop() if chat.messages[-1]["role"] == "assistant" else ""
+        chat.pair = "\n\n".join(map(str, texts)), str(answer)
     if tools := _parsed(fields.get("tools") or fields.get("functions") or []):
         chat.options["tools"] = [_parsed(tool) for tool in tools]
     if documents := fields.get("documents"):
         chat.options["documents"] = _parsed(documents)
     chat.options |= _parsed(fields.get("chat_template_kwargs") or {})
-    _place_images(chat, images_of(fields), file)
+    _place_images(chat, _images_of(fields), file)
     return chat

@@ -1,10 +1,10 @@
 """Draws the sequences that a model is run on: from all over a data set, or at random."""
 
-import heapq
 import itertools
 import math
+import os
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,8 @@ import torch
 
 from quantd._errors import Error, InvalidArgumentError
 from quantd._model.data import records
-from quantd._model.data.tokens import Encoder
+from quantd._model.data.reservoir import Drawn, Rank, Reservoir
+from quantd._model.data.tokens import Encoded, Encoder
 from quantd._model.forward import Batch, has_media, longest_sequence, tokens_in
 from quantd._model.layered import LayeredModel
 from quantd._model.request import Request, cause_of, say
@@ -24,7 +25,7 @@ _SEED = 0
 # A chat cannot be cut into windows, since only its start has its prefix and its tools.
 _WINDOWS_OF_A_CHAT = 4
 # Real sets have a few records that no template takes.
-_MOST_UNUSABLE = 0.1
+_MOST_UNUSABLE, _MORE_THAN_CHANCE, _MOST_FAILURES = 0.1, 5, 10000
 
 
 @dataclass
@@ -67,55 +68,9 @@ def of_random_ids(model: LayeredModel, count: int, window: int, seed: int) -> Sa
     return Sample([{"input_ids": row[None]} for row in rows], window, "random ids", {"seed": seed})
 
 
-@dataclass(order=True)
-class _Drawn:
-    # The least is the first to be dropped. A long text gives a second window only once every
-    # other record has given one.
-    rank: tuple[int, float]
-    # Its place in the set.
-    place: tuple[int, int]
-    sequence: Batch = field(compare=False)
-
-
-class _Reservoir:
-    """Keeps the sequences of the highest ranks that together have enough tokens."""
-
-    def __init__(self, count: int) -> None:
-        self._count, self._tokens = count, 0
-        self._heap: list[_Drawn] = []
-        self.is_all = True
-
-    def wants(self, rank: tuple[int, float]) -> bool:
-        wanted = self._tokens < self._count or rank > self._heap[0].rank
-        self.is_all &= wanted
-        return wanted
-
-    def add(self, drawn: _Drawn) -> None:
-        heapq.heappush(self._heap, drawn)
-        self._tokens += tokens_in(drawn.sequence)
-        while self._tokens - tokens_in(self._heap[0].sequence) >= self._count:
-            self._tokens -= tokens_in(heapq.heappop(self._heap).sequence)
-            self.is_all = False
-
-    def sequences(self) -> list[Batch]:
-        """In the set's order. The one that passes the count is cut, or if it cannot be, dropped."""
-        if (excess := self._tokens - self._count) > 0:
-            self.is_all = False
-            last = self._heap[0].sequence
-            if last.keys() == {"input_ids"}:
-                last["input_ids"] = last["input_ids"][:, :-excess]
-            elif len(self._heap) > 1:
-                heapq.heappop(self._heap)
-            else:
-                raise InvalidArgumentError(
-                    f"one record has {tokens_in(last)} tokens, and cannot be cut; raise --tokens"
-                )
-        return [one.sequence for one in sorted(self._heap, key=lambda one: one.place)]
-
-
 class _Reader:
     def __init__(self, request: Request, model: LayeredModel, count: int, window: int) -> None:
-        self._request, self._model = request, model
+        self._named = request.column
         self._encoder = Encoder(
             model.listing["folder"], request.trust_remote_code, model.config.is_encoder_decoder
         )
@@ -123,66 +78,55 @@ class _Reader:
         self.window = min(window, self._longest, count)
         self._longest_chat = min(_WINDOWS_OF_A_CHAT * window, self._longest)
         self.columns: dict[str, None] = {}
-        self.records = self._tried = self._cut = 0
-        self._unusable: list[str] = []
+        self.records = 0
 
     def units(self, rows: Iterator["Row"]) -> Iterator[tuple["Row", str, str | None]]:
         """Each chat, and each passage of a text, with its column."""
         from quantd._model.data.files import passages
 
-        named = self._request.column
+        named, sees_images = self._named, self._encoder.has_processor
         for row in rows:
             if isinstance(row.fields, str):
+                if named:
+                    raise InvalidArgumentError(f"{row.where()} is plain text, with no --column")
                 row.fields = {"text": row.fields}
             if (column := records.column_of(row.fields, named, row.where())) is None:
                 continue
             self.records += 1
             self.columns[column] = None
-            if records.is_plain_text(row.fields, column, bool(named)):
+            if records.is_plain_text(row.fields, column, bool(named), sees_images):
                 yield from ((row, column, one) for one in passages(iter([row.fields[column]])))
             else:
                 yield row, column, None
 
-    def _encode_chat(self, row: "Row", column: str) -> list[Batch]:
-        chat = records.chat_of(row.decode(row.fields), column, bool(self._request.column), row.file)
+    def encode(self, row: "Row", column: str, text: str | None) -> list[Encoded]:
+        if text is not None:
+            return self._encoder.windows(text, self.window)
+        chat = records.chat_of(row.decode(row.fields), column, bool(self._named), row.file)
         sequences = self._encoder.chat(chat, self.window)
         for one in sequences:
-            length = one["input_ids"].shape[1]
-            if has_media(one) and length > self._longest:
+            length = one.inputs["input_ids"].shape[1]
+            if length > self._longest_chat and one.shorten(self._longest_chat):
+                one.losses.append(f"all but its first {self._longest_chat} tokens")
+            elif length > self._longest:
                 raise ValueError(f"it has {length} tokens, and the model takes {self._longest}")
-            if not has_media(one) and length > self._longest_chat:
-                one["input_ids"] = one["input_ids"][:, : self._longest_chat].clone()
-                self._cut += 1
-        return sequences
+        return [one for one in sequences if tokens_in(one.inputs)]
 
-    def encode(self, row: "Row", column: str, text: str | None) -> list[Batch]:
-        self._tried += 1
-        try:
-            if text is None:
-                sequences = self._encode_chat(row, column)
-            else:
-                sequences = self._encoder.windows(text, self.window)
-        except (Error, ImportError, MemoryError):
-            raise
-        except Exception as error:
-            self._unusable.append(f"{row.where()}: {cause_of(error)}")
-            if len(self._unusable) > max(_MOST_UNUSABLE * self._tried, 100):
-                self.account()
-            return []
-        return [one for one in sequences if tokens_in(one)]
 
-    def account(self) -> None:
-        """Says what was left out, or refuses the set if that is much."""
-        share = f"{len(self._unusable)} of the {self._tried} records that were tried"
-        if len(self._unusable) > _MOST_UNUSABLE * self._tried:
-            raise InvalidArgumentError(f"{self._unusable[0]} ({share} cannot be used)")
-        if self._unusable:
-            say(warning=f"left out {share}, such as {self._unusable[0]}")
-        if self._cut:
-            say(
-                warning=f"{self._cut} of the {self._tried} records that were tried are cut to "
-                f"their first {self._longest_chat} tokens"
-            )
+def _account(chosen: list[Drawn], unusable: list[str], is_all: bool) -> None:
+    """Says what the sample lacks, or refuses the set if many of its records cannot be used."""
+    drawn = len({one.place[0] for one in chosen}) + len(unusable)
+    share = f"{len(unusable)} of the {drawn} records that were drawn"
+    # A few in a small sample may be chance.
+    if len(unusable) > _MOST_UNUSABLE * drawn and (is_all or len(unusable) >= _MORE_THAN_CHANCE):
+        raise InvalidArgumentError(f"{unusable[0]} ({share} cannot be used)")
+    if unusable:
+        say(warning=f"left out {share}, such as {unusable[0]}")
+    if lossy := [one for one in chosen if one.encoded.losses]:
+        say(
+            warning=f"{len(lossy)} of the {len(chosen)} sequences lack a part of their record: "
+            f"{lossy[0].where} is run without {lossy[0].encoded.losses[0]}"
+        )
 
 
 def _check_ids(model: LayeredModel, sequences: list[Batch]) -> None:
@@ -198,27 +142,50 @@ def _check_ids(model: LayeredModel, sequences: list[Batch]) -> None:
 
 
 def of_data(
-    request: Request, model: LayeredModel, count: int, window: int, splits: Sequence[str]
+    request: Request, model: LayeredModel, count: int, window: int, held_out: bool = False
 ) -> Sample:
-    """Reads the set once, and tokenizes only what may be kept."""
+    """Reads the set once, and tokenizes only what may be kept.
+
+    A sample that is `held_out` has the records and the windows that the other would take last.
+    """
     # Importing `datasets` takes seconds.
     from quantd._model.data.sources import open_source
 
-    reader, source = _Reader(request, model, count, window), open_source(request, splits)
-    reservoir, draws = _Reservoir(count), random.Random(_SEED)
-    for number, unit in enumerate(reader.units(source.rows)):
-        if not reservoir.wants((0, draw := draws.random())):
+    reader = _Reader(request, model, count, window)
+    source = open_source(request, ["test", "validation", "train"] if held_out else ["train"])
+    if others := source.passed_over:
+        say(warning=f"{len(others)} files of {request.text} are not read, such as {others[0]}")
+    reservoir, draws, way = Reservoir(count), random.Random(_SEED), -1 if held_out else 1
+    unusable: list[tuple[Rank, str]] = []
+    for number, (row, column, text) in enumerate(reader.units(source.rows)):
+        if not reservoir.wants((0, draw := way * draws.random())):
             continue
-        sequences = list(enumerate(reader.encode(*unit)))
+        try:
+            sequences = list(enumerate(reader.encode(row, column, text)))
+        except (Error, ImportError, MemoryError):
+            raise
+        except Exception as error:
+            unusable.append(((0, draw), f"{row.where()}: {cause_of(error)}"))
+            if len(unusable) > _MOST_FAILURES:
+                unusable = [one for one in unusable if reservoir.wants(one[0])]
+            if len(unusable) > _MOST_FAILURES:
+                break
+            continue
         random.Random(number).shuffle(sequences)
-        for turn, (place, sequence) in enumerate(sequences):
+        for turn, (place, encoded) in enumerate(sequences[::way]):
             if reservoir.wants((-turn, draw)):
-                reservoir.add(_Drawn((-turn, draw), (number, place), sequence))
-    reader.account()
-    chosen = reservoir.sequences()
+                reservoir.add(Drawn((-turn, draw), (number, place), row.where(), encoded))
+    causes = [cause for rank, cause in unusable if reservoir.wants(rank)]
+    if len(causes) > _MOST_FAILURES:
+        raise InvalidArgumentError(f"{causes[0]} (nor can {_MOST_FAILURES} more be used)")
+    drawn = reservoir.finish()
+    _account(drawn, causes, reservoir.is_all)
+    chosen = [one.encoded.inputs for one in drawn]
     if sum(map(tokens_in, chosen)) < 2:
         raise InvalidArgumentError(f"{request.text} has too little text")
     _check_ids(model, chosen)
     facts = source.facts | {"columns": list(reader.columns), "records": reader.records}
     facts |= {"seed": _SEED, "with_images": sum(map(has_media, chosen))}
-    return Sample(chosen, reader.window, source.name, facts, reservoir.is_all)
+    is_local = os.path.exists(request.text)
+    name = os.path.basename(os.path.abspath(request.text)) if is_local else request.text
+    return Sample(chosen, reader.window, name, facts, reservoir.is_all)

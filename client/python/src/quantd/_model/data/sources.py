@@ -1,8 +1,9 @@
-"""Finds the files of a data set: one file, a folder, or a repository on the Hub."""
+"""Finds the files of a data set: one file, a folder, an archive, or a repository on the Hub."""
 
 import os
 import random
-from collections.abc import Iterator, Sequence
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,28 +12,26 @@ import datasets
 import huggingface_hub
 
 from quantd._errors import Error, InvalidArgumentError
-from quantd._model.data import files
+from quantd._model.data import files, folders
 from quantd._model.request import Request, cause_of, refusing
 
 # No more of a set on the Hub is fetched, but for one file that is larger.
 _MOST_FETCHED = 2 << 30
 _READ_BY_FILE = {"text", "json", "csv", "parquet", "arrow"}
-_BESIDE_IMAGES = [f"*.{kind}" for kind in ("json", "jsonl", "csv", "parquet")]
 
 
 @dataclass
 class Source:
-    # With no part of the path that leads to it.
-    name: str
     rows: Iterator[files.Row]
     # What the statistics record of it.
     facts: dict[str, Any] = field(default_factory=dict)
+    # Files that might be data, and are in no split.
+    passed_over: list[str] = field(default_factory=list)
 
 
 def _builder(request: Request, path: str) -> Any:
-    options = {"name": request.subset or None, "cache_dir": request.work}
     try:
-        builder = datasets.load_dataset_builder(path, **options)
+        return datasets.load_dataset_builder(path, request.subset or None, cache_dir=request.work)
     except ValueError as error:
         if "Config name is missing" not in str(error):
             raise
@@ -40,12 +39,6 @@ def _builder(request: Request, path: str) -> Any:
         raise InvalidArgumentError(
             f"{request.text} needs --subset: its subsets are {names}"
         ) from error
-    # Images outnumber the file of records that names them.
-    if builder.name == "imagefolder" and os.path.isdir(path):
-        tables = sorted(one.name for kind in _BESIDE_IMAGES for one in Path(path).glob(kind))
-        if tables and not any(name.startswith("metadata.") for name in tables):
-            return datasets.load_dataset_builder(path, data_files=tables, **options)
-    return builder
 
 
 def _hub_builder(request: Request) -> Any:
@@ -59,6 +52,8 @@ def _hub_builder(request: Request) -> Any:
 
 
 def _split_of(request: Request, there: Sequence[str], preferred: Sequence[str]) -> str:
+    if not there:
+        raise InvalidArgumentError(f"{request.text} has no file of texts or records")
     wanted = [request.split] if request.split else [*preferred, *there[: len(there) == 1]]
     for name in wanted:
         if name in there:
@@ -69,8 +64,6 @@ def _split_of(request: Request, there: Sequence[str], preferred: Sequence[str]) 
 
 def _few_enough(addresses: list[str]) -> list[str]:
     """As many as may be fetched, from all over the set, in their order."""
-    if len(addresses) == 1:
-        return addresses
     hub, size = huggingface_hub.HfFileSystem(), 0
     chosen: set[str] = set()
     for address in random.Random(0).sample(addresses, len(addresses)):
@@ -81,14 +74,21 @@ def _few_enough(addresses: list[str]) -> list[str]:
     return [address for address in addresses if address in chosen]
 
 
-def _guarded(rows: Iterator[files.Row], shown: str) -> Iterator[files.Row]:
-    with refusing(shown):
-        yield from rows
+def _rows_of_files(
+    request: Request, names: list[str], address: Callable[[str], str]
+) -> Iterator[files.Row]:
+    for name in names:
+        shown = os.path.join(request.text, os.path.basename(name))
+        yield from files.rows_of_file(address(name), shown, request.work)
 
 
-def _open_set(request: Request, splits: Sequence[str], on_hub: bool) -> Source:
-    path = os.path.abspath(request.text)
-    builder = _hub_builder(request) if on_hub else _builder(request, path)
+def _rows_of_builder(request: Request, builder: Any, split: str) -> Iterator[files.Row]:
+    with refusing(request.text):
+        yield from files.rows_of_table(builder.as_streaming_dataset(split), request.text)
+
+
+def _open_repository(request: Request, splits: Sequence[str], on_hub: bool) -> Source:
+    builder = _hub_builder(request) if on_hub else _builder(request, os.path.abspath(request.text))
     split = _split_of(request, [str(name) for name in builder.config.data_files], splits)
     every = list(builder.config.data_files[split])
     some = _few_enough(every) if on_hub else every
@@ -98,20 +98,27 @@ def _open_set(request: Request, splits: Sequence[str], on_hub: bool) -> Source:
     if on_hub:
         facts["commit"] = every[0].partition("@")[2].partition("/")[0]
     if builder.name in _READ_BY_FILE:
-        rows: Iterator[files.Row] = (
-            row
-            for file in some
-            for row in files.rows_of_file(
-                file, f"{request.text.rstrip('/')}/{os.path.basename(file)}", request.work
-            )
-        )
-    else:
-        # A file of metadata is small, and speaks of all the others.
-        kept = {*some, *(one for one in every if os.path.basename(one).startswith("metadata."))}
-        builder.config.data_files = {split: [one for one in every if one in kept]}
-        table = builder.as_streaming_dataset(split)
-        rows = _guarded(files.rows_of_table(table, request.text), request.text)
-    return Source(request.text if on_hub else os.path.basename(path), rows, facts)
+        return Source(_rows_of_files(request, some, str), facts)
+    # A file of metadata is small, and speaks of all the others.
+    kept = {*some, *(one for one in every if os.path.basename(one).startswith("metadata."))}
+    builder.config.data_files = {split: [one for one in every if one in kept]}
+    return Source(_rows_of_builder(request, builder, split), facts)
+
+
+def _open_files(
+    request: Request, splits: Sequence[str], names: list[str], address: Callable[[str], str]
+) -> Source:
+    if request.subset:
+        raise InvalidArgumentError(f"{request.text} has no README.md that names subsets")
+    found, others = folders.splits_of(names)
+    split = _split_of(request, list(found), splits)
+    facts = {"split": split, "files": len(found[split]), "files_read": len(found[split])}
+    return Source(_rows_of_files(request, found[split], address), facts, others)
+
+
+def _describes_its_files(folder: str) -> bool:
+    card = Path(folder, "README.md")
+    return card.is_file() and b"\nconfigs:" in card.read_bytes()
 
 
 def open_source(request: Request, splits: Sequence[str]) -> Source:
@@ -120,9 +127,15 @@ def open_source(request: Request, splits: Sequence[str]) -> Source:
     datasets.disable_progress_bars()
     # It would ask a second service for column types, which the files have too.
     datasets.config.USE_PARQUET_EXPORT = False
-    on_hub = not os.path.exists(request.text)
-    if on_hub or os.path.isdir(request.text):
-        with refusing(request.text):
-            return _open_set(request, splits, on_hub)
-    rows = files.rows_of_file(os.path.abspath(request.text), request.text, request.work)
-    return Source(os.path.basename(request.text), rows)
+    path = os.path.abspath(request.text)
+    with refusing(request.text):
+        if not os.path.exists(path) or _describes_its_files(path):
+            return _open_repository(request, splits, on_hub=not os.path.exists(path))
+        if os.path.isdir(path):
+            names = list(folders.names_in(path))
+            return _open_files(request, splits, names, lambda name: os.path.join(path, name))
+        if path.lower().endswith(".zip"):
+            with zipfile.ZipFile(path) as archive:
+                names = [one.filename for one in archive.infolist() if not one.is_dir()]
+            return _open_files(request, splits, names, lambda name: f"zip://{name}::{path}")
+    return Source(files.rows_of_file(path, request.text, request.work))

@@ -2,10 +2,13 @@
 
 Templates differ in what they take: content as a string or as parts, and a call's arguments as an
 object or as JSON text. Given the other, one raises, and another writes nothing or Python's own
-notation. So each spelling is rendered, and the first that shows all of the chat is taken.
+notation. So each spelling is rendered with a mark in every text, and the first that shows all the
+marks is taken.
 """
 
 import contextlib
+import copy
+import functools
 import itertools
 import json
 from collections.abc import Callable, Iterator
@@ -14,15 +17,19 @@ from typing import Any
 from quantd._model.data.records import Chat, Message
 from quantd._model.request import cause_of
 
+_Respell = Callable[[Message], Message]
 
-def _content_as_it_is(message: Message) -> Message:
+
+def _as_it_is(message: Message) -> Message:
     return message
 
 
 def _content_as_a_string(message: Message) -> Message:
-    content = message.get("content")
+    content = message.get("content", "")
     if isinstance(content, list) and all(part["type"] == "text" for part in content):
         return message | {"content": "\n".join(part["text"] for part in content)}
+    if not isinstance(content, str | list):
+        return message | {"content": json.dumps(content, ensure_ascii=False)}
     return message
 
 
@@ -36,7 +43,15 @@ def _content_as_parts_for_the_user(message: Message) -> Message:
     return (_content_as_parts if message["role"] == "user" else _content_as_a_string)(message)
 
 
-def _with_arguments(message: Message, as_text: bool) -> Message:
+def _with_empty_content(message: Message) -> Message:
+    return {"content": ""} | message
+
+
+def _developer_as_system(message: Message) -> Message:
+    return message | {"role": "system"} if message["role"] == "developer" else message
+
+
+def _with_arguments(as_text: bool, message: Message) -> Message:
     def respelled(call: dict[str, Any]) -> dict[str, Any]:
         arguments = call["function"].get("arguments", {})
         if as_text and not isinstance(arguments, str):
@@ -51,62 +66,94 @@ def _with_arguments(message: Message, as_text: bool) -> Message:
     return message | {"tool_calls": [respelled(call) for call in calls]} if calls else message
 
 
-def _spellings(messages: list[Message]) -> Iterator[list[Message]]:
-    """The first is the one that transformers' docs ask for."""
-    contents = (
-        _content_as_it_is,
-        _content_as_a_string,
-        _content_as_parts,
-        _content_as_parts_for_the_user,
-    )
-    tried = []
-    for as_text, blank, content in itertools.product(
-        (False, True), ({}, {"content": ""}), contents
-    ):
-        spelled = [content(_with_arguments(blank | one, as_text)) for one in messages]
-        if spelled not in tried:
-            tried.append(spelled)
-            yield spelled
+# One of each, in this order. The first of each is what transformers' docs ask for.
+_CHOICES: list[list[_Respell]] = [
+    [_as_it_is, _developer_as_system],
+    [functools.partial(_with_arguments, False), functools.partial(_with_arguments, True)],
+    [_as_it_is, _with_empty_content],
+    [_as_it_is, _content_as_a_string, _content_as_parts, _content_as_parts_for_the_user],
+]
 
 
-def _texts_of(chat: Chat) -> list[str]:
-    """What a template that drops nothing would show."""
-    texts = [one["content"] for one in chat.messages if isinstance(one.get("content"), str)]
-    texts += [part["text"] for part in chat.parts() if part["type"] == "text"]
-    texts += [c["function"]["name"] for one in chat.messages for c in one.get("tool_calls", ())]
-    # Many templates trim a turn, and cut the reasoning out of it.
-    return [text for one in texts if (text := one.rpartition("</think>")[2].strip())]
+def _spellings(chat: Chat) -> Iterator[Chat]:
+    wrapped = chat.options.copy()
+    if tools := wrapped.get("tools"):
+        wrapped["tools"] = [
+            one if "function" in one else {"type": "function", "function": one} for one in tools
+        ]
+    for options, *steps in itertools.product([chat.options, wrapped], *_CHOICES):
+        messages = chat.messages
+        for step in steps:
+            messages = list(map(step, messages))
+        yield Chat(messages, options)
 
 
-def _shows_notation(messages: list[Message], rendered: str) -> bool:
+def _marked(chat: Chat) -> tuple[Chat, dict[str, str]]:
+    """A copy with a mark at the end of each text, and what each mark stands for.
+
+    Templates trim a turn and cut the reasoning out of it, but keep its end.
+    """
+    images = {id(part["image"]): part["image"] for part in chat.media() if "image" in part}
+    chat, marks = copy.deepcopy(chat, images), {}
+
+    def mark(holder: dict[str, Any], key: str, what: str) -> None:
+        if isinstance(holder.get(key), str) and holder[key].strip():
+            marks[name := f"_mark{len(marks)}_"] = what
+            holder[key] += name
+
+    for message in chat.messages:
+        turn, content = f"a turn of the role {message['role']!r}", message.get("content")
+        mark(message, "content", turn)
+        if isinstance(content, dict):
+            content["mark"] = "-"
+            mark(content, "mark", turn)
+        for part in content if isinstance(content, list) else ():
+            if part["type"] == "text":
+                mark(part, "text", turn)
+            for key in ("name", "content") if part["type"].startswith("tool") else ():
+                mark(part, key, f"a part of the type {part['type']!r}")
+        for call in message.get("tool_calls", ()):
+            mark(call["function"], "name", "a tool call")
+    for tool in chat.options.get("tools", ()):
+        mark(tool.get("function", tool), "name", "the tools")
+    return chat, marks
+
+
+def _shows_notation(chat: Chat, rendered: str) -> bool:
     """Whether the template took a list of parts for a string."""
-    for part in Chat(messages).parts():
+    for part in chat.parts():
         if part["type"] == "text":
-            marks = repr(part), json.dumps(part), json.dumps(part, ensure_ascii=False)
-            if any(mark in rendered for mark in marks):
+            forms = repr(part), json.dumps(part), json.dumps(part, ensure_ascii=False)
+            if any(form in rendered for form in forms):
                 return True
         elif f"'type': '{part['type']}'" in rendered:
             return True
     return False
 
 
-def spelling_for(chat: Chat, render: Callable[[list[Message]], str]) -> list[Message]:
-    """Raises ValueError if no spelling shows any of the chat."""
-    texts, best, errors = _texts_of(chat), None, []
-    for messages in _spellings(chat.messages):
+def spelling_for(chat: Chat, render: Callable[[Chat], str]) -> tuple[Chat, list[str]]:
+    """And what the template leaves out even so. Raises ValueError if it shows none of the turns."""
+    marked, marks = _marked(chat)
+    best: tuple[Chat, list[str]] | None = None
+    errors, tried = [], []
+    for spelled, probe in zip(_spellings(chat), _spellings(marked), strict=True):
+        if probe in tried:
+            continue
+        tried.append(probe)
         try:
-            rendered = render(messages)
+            rendered = render(probe)
         except Exception as error:
             errors.append(f"the chat template refuses it: {cause_of(error)}")
             continue
-        if _shows_notation(messages, rendered):
+        lost = [what for mark, what in marks.items() if mark not in rendered]
+        if _shows_notation(probe, rendered):
             errors.append("the chat template does not understand its parts")
-            continue
-        shown = sum(text in rendered for text in texts)
-        if shown == len(texts):
-            return messages
-        if shown > (best[0] if best else 0):
-            best = shown, messages
+        elif not lost:
+            return spelled, []
+        elif len(lost) == len(marks):
+            errors.append(f"the chat template shows nothing of it, such as {lost[0]}")
+        elif best is None or len(lost) < len(best[1]):
+            best = spelled, lost
     if best is None:
-        raise ValueError(errors[0] if errors else "the chat template shows nothing of it")
-    return best[1]
+        raise ValueError(errors[0])
+    return best
