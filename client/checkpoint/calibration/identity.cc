@@ -111,11 +111,13 @@ absl::Status CheckSamples(const Json& about, const Model& model) {
 
 absl::Status CheckConfig(const Json& about, const Model& model) {
   const Json settings = SettingsOf(model.config, PaddingMatters(model));
-  const Json changes = Json::diff(Member(Member(about, "identity"), "config"), settings);
+  Json changes = Json::diff(Member(Member(about, "identity"), "config"), settings);
   // transformers spells a config anew when it saves one.
-  if (changes.empty() ||
-      SettingsOf(Member(about, "saved_config"), PaddingMatters(model)) == settings)
-    return absl::OkStatus();
+  const Json saved = SettingsOf(Member(about, "saved_config"), PaddingMatters(model));
+  if (Json others = Json::diff(saved, settings);
+      saved.is_object() && others.size() < changes.size())
+    changes = std::move(others);
+  if (changes.empty()) return absl::OkStatus();
   return Another(
       about, "its config differs in ",
       absl::StrReplaceAll(absl::StripPrefix(Text(changes[0]["path"]), "/"), {{"/", "."}}));

@@ -128,9 +128,8 @@ def run(request: Request) -> dict[str, Any]:
     model = LayeredModel(request.original, *settings)
     data = data_for(request, model)
     if data.is_all and data.tokens < request.tokens:
-        say(
-            warning=f"{request.text or data.name} has only {data.tokens} of the {request.tokens} tokens"
-        )
+        name = request.text or data.name
+        say(warning=f"{name} has only {data.tokens} of the {request.tokens} tokens")
     batches = batches_of(model, data.sequences, 0)
     comparison, quantizing = _Comparison(Path(request.work)), _Quantizing(request.model)
     lockstep.run(model, batches, Observer(), lambda s: say(share=s / 2), comparison.on_original)

@@ -209,7 +209,7 @@ def _images_of(fields: dict[str, Any]) -> list[Any]:
     found = {name: value for name in _IMAGES if (value := fields.get(name))}
     if not _IMAGE_NAME.search(str(found.get("file_name"))):
         found.pop("file_name", None)
-    images = next(iter(found.values()), [])
+    images: Any = next(iter(found.values()), [])
     return images if isinstance(images, list) else [images]
 
 

@@ -94,7 +94,8 @@ def _marked(chat: Chat) -> tuple[Chat, dict[str, str]]:
     Templates trim a turn and cut the reasoning out of it, but keep its end.
     """
     images = {id(part["image"]): part["image"] for part in chat.media() if "image" in part}
-    chat, marks = copy.deepcopy(chat, images), {}
+    chat = copy.deepcopy(chat, images)
+    marks: dict[str, str] = {}
 
     def mark(holder: dict[str, Any], key: str, what: str) -> None:
         if isinstance(holder.get(key), str) and holder[key].strip():
