@@ -7,6 +7,7 @@ import io
 import json
 import os
 import random
+import re
 import shutil
 import zipfile
 
@@ -165,6 +166,7 @@ def test_a_long_text_is_sampled_all_through(draw, model, tmp_path, name):
     (tmp_path / name).write_text(json.dumps({"text": text}) if "json" in name else text)
     found = ids_of(draw(model, tmp_path / name, 8 * 1024))
     assert {byte_tokenizer().decode(ids[1]) for ids in found} == set("abcdefgh")
+    assert [len(ids) for ids in found] == [512] * 16
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -232,13 +234,15 @@ def test_a_text_may_start_like_json(draw, model, tmp_path):
         draw(model, tmp_path / "essay.txt", column="a")
 
 
-@pytest.mark.parametrize("name", ["chats.jsonl", "book.txt"])
+@pytest.mark.parametrize("name", ["records.jsonl", "book.txt"])
 def test_evaluate_draws_what_calibrate_does_not(draw, model, tmp_path, name):
-    (tmp_path / name).write_text(LINES if "json" in name else " ".join(map(str, range(4000))))
-    used, held = (ids_of(draw(model, tmp_path / name, 6144, one)) for one in (False, True))
-    assert len(held) > 5 and not {tuple(ids[:20]) for ids in used if len(ids) > 20} & {
-        tuple(ids[:20]) for ids in held
-    }
+    words = [f"<{i:06}>" for i in range(4000)]
+    write_lines(tmp_path / "records.jsonl", [{"text": word} for word in words])
+    (tmp_path / "book.txt").write_text("".join(words))
+    samples = (ids_of(draw(model, tmp_path / name, 12000, one)) for one in (False, True))
+    used, held = (set(re.findall(r"<\d+>", str(byte_tokenizer().decode(one)))) for one in samples)
+    # Windows of the two sizes end a few tokens apart.
+    assert len(held) > 1200 and len(used & held) <= (0 if "json" in name else 30)
 
 
 def test_a_flag_names_the_subset(draw, model, tmp_path):

@@ -41,15 +41,14 @@ class Reservoir:
     def add(self, drawn: Drawn) -> None:
         heapq.heappush(self._heap, drawn)
         self._tokens += drawn.tokens
+        self.is_all &= self._tokens <= self._count
         while self._tokens - self._heap[0].tokens >= self._count:
             self._tokens -= heapq.heappop(self._heap).tokens
-            self.is_all = False
 
     def finish(self) -> list[Drawn]:
         """In the set's order. The one that passes the count is cut, or if it cannot be, dropped."""
         kept = list(self._heap)
         if (excess := self._tokens - self._count) > 0:
-            self.is_all = False
             last = kept[0]
             if last.encoded.shorten(last.tokens - excess):
                 if len(kept) == 1:
