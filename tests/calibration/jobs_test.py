@@ -102,6 +102,14 @@ def test_layers_that_read_anothers_cache_get_its_scales_with_no_statistics_too(t
     assert "whose cache that layer reads" in quantctl("verify", tmp_path / "out", code=2).stdout
 
 
+@pytest.mark.parametrize(("flags", "kept"), [([], [2, 3]), (["--for=vllm"], [])])
+def test_their_queries_are_kept_from_sglangs_unfilled_scales(tmp_path, flags, kept):
+    (model,) = sweep.save(tmp_path, "gemma4_text@sharing")
+    report = quantctl_json("quantize", model, tmp_path / "out", "--format=nvfp4", *flags)
+    actions = [row["action"] for row in report["tensors"] if "q_proj" in row["name"]]
+    assert len(actions) == 4 and [i for i, one in enumerate(actions) if one == "keep"] == kept
+
+
 def test_far_more_tokens_than_there_are_is_no_fault(draw, model, text):
     found = draw(model, text, 1 << 26)
     assert found.tokens == 800 and found.is_all

@@ -58,8 +58,8 @@ def _expert_key(name, expert, holder):
 def _check_inputs(seen, statistics, shared, listing):
     expected = {}
     for (name, expert), inputs in seen.inputs.items():
-        tensor, x = listing.get(name), torch.cat(inputs)
-        if tensor is None or not tensor["linear"] or len(x) == 0:
+        tensor = listing.get(name)
+        if tensor is None or not tensor["linear"] or len(x := torch.cat(inputs)) == 0:
             continue
         module = name.removesuffix(".weight")
         key = shared.get(module, module)

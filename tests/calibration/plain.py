@@ -116,8 +116,9 @@ def load(folder):
     model, found = getattr(transformers, name).from_pretrained(
         folder, output_loading_info=True, **options
     )
-    if found["missing_keys"]:
-        raise ValueError(f"transformers loads no {min(found['missing_keys'])}")
+    # It would run on random numbers in their place.
+    if missing := [key for key in found["missing_keys"] if "vision" not in key]:
+        raise ValueError(f"transformers loads no {min(missing)}")
     return model
 
 

@@ -2,7 +2,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/checkpoint/loaders/description.h"
+#include "client/checkpoint/loaders/kv_cache.h"
 #include "client/checkpoint/loaders/rules.h"
+#include "client/checkpoint/model/names.h"
 
 namespace quantd {
 namespace {
@@ -41,6 +43,20 @@ void CheckInEngine(Trial& trial, size_t index, const Scheme& scheme) {
               absl::StrCat("it takes the modelopt dialect's FP8 only by tensor, and loads ",
                            layer.module, " WRONG"),
               cure);
+  }
+  // SGLang's Gemma4Attention builds a whole qkv_proj where keys and values are another layer's, and
+  // takes the largest of its three scales.
+  if (const std::string attention(ModuleOf(layer.module));
+      trial.Is(Loader::kSglang) && LeafOf(layer.module) == "q_proj" &&
+      (scheme.format->has_global_scale || scheme.format.is<Fp8Tensor>()) &&
+      CacheOwner(trial.model, attention) != attention &&
+      std::ranges::count(trial.layers, attention + ".k_proj", &Layer::module) == 0) {
+    trial.Add(
+        Effect::kWrongWeights, "lone queries",
+        absl::StrCat(
+            "it joins ", layer.module,
+            " to keys and values that the checkpoint lacks, and may take a WRONG scale from them"),
+        cure);
   }
   if (layer.info.float8_at_least && !scheme.format->fp8()) {
     trial.Add(Effect::kRaises, "float8",
