@@ -112,10 +112,12 @@ def test_a_job_calibrates_once_and_only_for_a_prefix_that_it_may_have(bucket, tm
     bucket.upload(save_model(tmp_path / "llama"), "llama")
     command = job(bucket, "calibrated", "--calibrate", "--tokens=64", "--json", source="llama")
 
-    def refuse_the_weights(request):
-        return Refusal(403, "AccessDenied") if "/calibrated/model-00002" in request.path else None
+    def refuse_the_second_file(request):
+        if "/calibrated/model-00002" in request.path:
+            wait_for(lambda: any(".quantd/model" in name for name in bucket.names("calibrated")))
+            return Refusal(403, "AccessDenied")
 
-    with Gateway(bucket.port, refuse_the_weights) as gateway:
+    with Gateway(bucket.port, refuse_the_second_file) as gateway:
         run(bucket, command, gateway, code=2)
     assert ".quantd/statistics.safetensors" in bucket.names("calibrated")
     other = [word.replace("=64", "=32") for word in command]

@@ -5,13 +5,16 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import os
 import random
 import re
 import shutil
+import tarfile
 import zipfile
 
 import datasets
+import huggingface_hub
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -21,6 +24,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from quantd import InvalidArgumentError
+from quantd._model.data import sources
 from quantd._model.data.files import PASSAGE
 from tests.calibration.chat_models import byte_tokenizer, save_chat_model
 from tests.calibration.conftest import ids_of, write_lines
@@ -90,6 +94,7 @@ FORMS = {
     "list.json.gz": of_bytes(gzip.compress(json.dumps(CHATS).encode())),
     "chats.jsonl.zst": of_bytes(zstandard.compress(LINES.encode())),
     "chats.jsonl.bz2": of_bytes(bz2.compress(LINES.encode())),
+    "chats.jsonl.xz": of_bytes(lzma.compress(LINES.encode())),
     "chats.zip": lambda path: zipped(path, "inner.jsonl", LINES),
     "alpaca.json": of_bytes(json.dumps([alpaca(one) for one in CHATS])),
     "alpaca.csv": of_bytes(as_csv(_ALPACA_ROWS)),
@@ -225,6 +230,24 @@ def test_no_file_of_a_folder_is_passed_over_in_silence(
     found = draw(model, shutil.make_archive(tmp_path / "set", "zip", data) if packed else data)
     assert [byte_tokenizer().decode(ids[1:]) for ids in ids_of(found)] == read.split()
     assert [one.rpartition(" ")[2] for one in draw.warnings] == unread.split()
+
+
+def test_a_webdataset_names_its_fields_by_their_endings(draw, model, tmp_path):
+    with tarfile.open(tmp_path / "set.tar", "w") as archive:
+        for number, text in enumerate(TEXTS[:3]):
+            (tmp_path / "one").write_text(text)
+            archive.add(tmp_path / "one", f"{number}.txt")
+    found = draw(model, tmp_path / "set.tar", column="txt")
+    assert ids_of(found) == byte_tokenizer()(TEXTS[:3]).input_ids
+
+
+def test_of_a_huge_set_on_the_hub_a_few_files_are_read_from_all_over(monkeypatch):
+    addresses = [f"hf://datasets/{ID}/{number:04}.parquet" for number in range(1000)]
+    for size, count in ((1 << 20, 1000), (100 << 20, 20), (5 << 30, 1)):
+        monkeypatch.setattr(huggingface_hub.HfFileSystem, "size", lambda *_, size=size: size)
+        chosen = sources._few_enough(addresses)
+        assert len(chosen) == count and chosen == sorted(chosen)
+        assert count == 1 or chosen[0] < addresses[250] < addresses[750] < chosen[-1]
 
 
 def test_a_text_may_start_like_json(draw, model, tmp_path):

@@ -56,9 +56,17 @@ def test_every_way_to_name_an_image_gives_the_processors_own_inputs(draw, model,
     write_lines(tmp_path / "set/chats.jsonl", records)
     table = datasets.Dataset.from_list([{"messages": chat({"type": "image"}), "images": [IMAGE]}])
     table.to_parquet(tmp_path / "chats.parquet")
+    table.cast_column("messages", datasets.List(datasets.Json())).save_to_disk(tmp_path / "saved")
+    # As the Hub's sets of images are.
+    (tmp_path / "described/train").mkdir(parents=True)
+    IMAGE.save(tmp_path / "described/train/a.png")
+    write_lines(tmp_path / "described/train/metadata.jsonl", [records[-1] | {"file_name": "a.png"}])
+    card = "---\nconfigs:\n- config_name: default\n  data_files: train/*\n---\n"
+    (tmp_path / "described/README.md").write_text(card)
     expected = processed(model, chat({"type": "image", "image": IMAGE}))
     assert (expected["input_ids"] == 2).sum() == 16
-    for name, count in (("set/chats.jsonl", 7), ("set", 7), ("chats.parquet", 1)):
+    counts = {"set/chats.jsonl": 7, "set": 7, "chats.parquet": 1, "saved": 1, "described": 1}
+    for name, count in counts.items():
         found = draw(model, tmp_path / name)
         torch.testing.assert_close(found.sequences, [expected] * count, rtol=0, atol=0)
         assert found.facts["with_images"] == count

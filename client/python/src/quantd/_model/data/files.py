@@ -102,10 +102,11 @@ def _rows_of_batches(batches: Any, features: Any, shown: str) -> Iterator[Row]:
         yield Row(fields, f"{shown}: row", number, decode=decode)
 
 
-def rows_of_table(table: Any, shown: str) -> Iterator[Row]:
-    """`table` is a streamed dataset."""
-    batches = table.with_format("arrow").iter(_ROWS_AT_ONCE)
-    return _rows_of_batches(batches, table.features, shown)
+def rows_of_dataset(dataset: Any, shown: str) -> Iterator[Row]:
+    """`dataset` is streamed. Its images stay packed until their row is chosen."""
+    decode = functools.partial(_decoded, dataset.features)
+    for number, fields in enumerate(dataset.decode(False) if dataset.features else dataset, 1):
+        yield Row(fields, f"{shown}: row", number, decode=decode)
 
 
 def _rows_of_parquet(raw: BinaryIO, shown: str) -> Iterator[Row]:
@@ -171,7 +172,8 @@ def _rows_of_csv(text: TextIO, file: str, kind: str, shown: str, work: str) -> I
         index_col=False,
         chunksize=_ROWS_AT_ONCE,
     )
-    for row in rows_of_table(table, shown):
+    batches = table.with_format("arrow").iter(_ROWS_AT_ONCE)
+    for row in _rows_of_batches(batches, table.features, shown):
         row.fields = {name: cell.replace("\r\n", "\n") or None for name, cell in row.fields.items()}
         yield row
 
@@ -231,7 +233,7 @@ def _rows_of(file: str, shown: str, work: str) -> Iterator[Row]:
     if kind in _SPREADSHEETS:
         raise InvalidArgumentError(f"{shown} is a spreadsheet; save it as CSV")
     if kind in _TABLES:
-        yield from rows_of_table(_load_table(file, work, path=_TABLES[kind]), shown)
+        yield from rows_of_dataset(_load_table(file, work, path=_TABLES[kind]), shown)
     elif PurePosixPath(file.partition("::")[0].lower()).suffix in _PACKED:
         manager = datasets.StreamingDownloadManager()
         for inner in manager.iter_files(manager.extract(file)):

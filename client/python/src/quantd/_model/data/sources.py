@@ -84,7 +84,7 @@ def _rows_of_files(
 
 def _rows_of_builder(request: Request, builder: Any, split: str) -> Iterator[files.Row]:
     with refusing(request.text):
-        yield from files.rows_of_table(builder.as_streaming_dataset(split), request.text)
+        yield from files.rows_of_dataset(builder.as_streaming_dataset(split), request.text)
 
 
 def _open_repository(request: Request, splits: Sequence[str], on_hub: bool) -> Source:
