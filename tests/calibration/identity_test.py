@@ -63,7 +63,7 @@ def last_bit_of(name):
 def test_one_bit_of_any_tensor_is_refused_by_name(calibrated, tmp_path, name):
     other = edited(calibrated[0], tmp_path / "other", last_bit_of(name))
     job = "quantize", other, tmp_path / "out", *FLAGS, "--statistics", calibrated[1]
-    for flags in ([], ["--min-sqnr=1"], ["--shard=0/1"]):
+    for flags in ([], ["--min-sqnr=1"], ["--shard=0/1"], ["--overwrite"]):
         assert f"of another model, model: its {name} differs" in refusal(*job, *flags)
     assert list(tmp_path.iterdir()) == [other]
 

@@ -215,8 +215,8 @@ absl::StatusOr<Report> Run(const v1::QuantizeSpec& spec, JobContext& job) {
     // --min-sqnr reads every weight anyway, and may then give the parts other files.
     const WeightsCheck check(*statistics, *model, summary.plan,
                              spec.has_min_sqnr() ? std::nullopt : summary.part, job.observer);
-    // To begin may be to discard another job's work, or to leave a folder for the other parts.
-    if (!spec.has_min_sqnr() && !summary.part && !spec.destination().starts_with("s3://"))
+    // With --overwrite, to begin may be to take another job's place. A part would leave a folder.
+    if (!spec.has_min_sqnr() && !summary.part && !spec.overwrite())
       return conversion.Finish([&] { return check.Wait(); });
     QD_RETURN_IF_ERROR(check.Wait());
   }

@@ -56,7 +56,8 @@ class Encoder:
         self._folder, self._trust, self._answers_apart = folder, trust, answers_apart
         with refusing(f"the tokenizer of {folder} cannot be read"):
             for name in ("tokenizer.json", "tokenizer_config.json"):
-                if (path := Path(folder, name)).exists() and b"}" not in path.read_bytes()[-8:]:
+                path = Path(folder, name)
+                if path.exists() and not path.read_bytes().rstrip().endswith(b"}"):
                     raise ValueError(f"{name} is cut off")
             self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=trust
