@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/location.h"
 #include "base/subprocess.h"
-#include "client/checkpoint/storage/location.h"
 #include "client/client.h"
 
 namespace quantd {

@@ -1,9 +1,9 @@
 #include "client/cli/job_flags.h"
 
 #include "absl/log/die_if_null.h"
-#include "client/checkpoint/job/spec.h"
 #include "client/checkpoint/loaders/gpus.h"
 #include "kernels/names.h"
+#include "proto/job_spec.h"
 
 namespace quantd {
 namespace {

@@ -7,7 +7,7 @@
 #include "base/status_macros.h"
 #include "client/checkpoint/choose/cure.h"
 #include "client/checkpoint/dialects/name_list.h"
-#include "client/checkpoint/job/spec.h"
+#include "proto/job_spec.h"
 #include "re2/re2.h"
 
 namespace quantd {

@@ -3,7 +3,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "base/status_macros.h"
-#include "client/checkpoint/job/spec.h"
+#include "proto/job_spec.h"
 
 namespace quantd {
 namespace {

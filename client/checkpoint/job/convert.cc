@@ -12,13 +12,13 @@
 #include "client/checkpoint/calibration/worker.h"
 #include "client/checkpoint/job/commands.h"
 #include "client/checkpoint/job/job_statistics.h"
-#include "client/checkpoint/job/spec.h"
 #include "client/checkpoint/job/summary.h"
 #include "client/checkpoint/quantize/card.h"
 #include "client/checkpoint/quantize/planner.h"
 #include "client/checkpoint/steps/cast_file.h"
 #include "client/checkpoint/steps/unquantized.h"
 #include "kernels/names.h"
+#include "proto/job_spec.h"
 
 namespace quantd {
 namespace {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/checkpoint/storage/location.h"
+#include "base/location.h"
 #include "client/checkpoint/storage/store.h"
 #include "client/client.h"
 

@@ -2,7 +2,7 @@
 
 #include "base/status_macros.h"
 #include "client/checkpoint/job/commands.h"
-#include "client/checkpoint/job/spec.h"
+#include "proto/job_spec.h"
 
 namespace quantd {
 namespace {

@@ -9,8 +9,8 @@
 
 #include "absl/status/statusor.h"
 #include "base/json.h"
+#include "base/location.h"
 #include "client/checkpoint/output/manifest.h"
-#include "client/checkpoint/storage/location.h"
 #include "client/checkpoint/storage/store.h"
 
 namespace quantd {

@@ -8,8 +8,8 @@
 #include "base/printable.h"
 #include "base/status_macros.h"
 #include "base/version.h"
-#include "client/checkpoint/job/spec.h"
 #include "client/checkpoint/quantize/card_metadata.h"
+#include "proto/job_spec.h"
 #include "re2/re2.h"
 
 namespace quantd {

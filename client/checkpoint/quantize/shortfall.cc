@@ -6,8 +6,8 @@
 
 #include "absl/strings/str_format.h"
 #include "client/checkpoint/choose/decision.h"
-#include "client/checkpoint/job/spec.h"
 #include "client/checkpoint/steps/unquantized.h"
+#include "proto/job_spec.h"
 #include "re2/re2.h"
 
 namespace quantd {

@@ -1,4 +1,4 @@
-// Small models that never touch a disk, and specs from text.
+// Small models that never touch a disk.
 #pragma once
 
 #include <map>
@@ -7,7 +7,7 @@
 #include "base/testing.h"
 #include "client/checkpoint/model/model.h"
 #include "client/checkpoint/storage/store.h"
-#include "google/protobuf/text_format.h"
+#include "proto/testing.h"
 
 namespace quantd {
 
@@ -37,13 +37,5 @@ class TestModel {
   std::map<std::string, std::pair<TensorEntry, std::string>> tensors_;
   std::map<std::string, std::string> files_;
 };
-
-// From a proto's text format.
-template <class Spec>
-Spec SpecFrom(const std::string& text) {
-  Spec spec;
-  EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &spec)) << text;
-  return spec;
-}
 
 }  // namespace quantd

@@ -1,6 +1,6 @@
-#include "client/checkpoint/job/spec.h"
+#include "proto/job_spec.h"
 
-#include "client/checkpoint/testing/test_model.h"
+#include "proto/testing.h"
 
 namespace quantd {
 namespace {

@@ -1,4 +1,4 @@
-#include "client/checkpoint/job/spec.h"
+#include "proto/job_spec.h"
 
 #include <array>
 #include <charconv>

@@ -1,4 +1,4 @@
-#include "client/checkpoint/storage/location.h"
+#include "base/location.h"
 
 #include <algorithm>
 #include <cerrno>
