@@ -25,6 +25,8 @@ absl::StatusOr<std::filesystem::path> TemporaryPath() {
   return folder / ("quantd-" + UniqueSuffix());
 }
 
+std::string LinkTo(const File& file) { return absl::StrCat("/proc/self/fd/", file.descriptor()); }
+
 }  // namespace
 
 absl::Status ErrnoStatus(int error, const std::filesystem::path& path) {
@@ -83,6 +85,19 @@ absl::StatusOr<File> File::CreateInMemory(std::string_view content) {
   if (file.descriptor() < 0) return ErrnoStatus(errno, file.path());
   QD_RETURN_IF_ERROR(file.Write(0, std::ssize(content), content.data()));
   return file;
+}
+
+absl::StatusOr<std::filesystem::path> File::RealPath() const {
+  std::error_code error;
+  std::filesystem::path real = std::filesystem::read_symlink(LinkTo(*this), error);
+  if (error) return ErrnoStatus(error.value(), path_);
+  return real;
+}
+
+absl::StatusOr<File> File::Reopen(int flags, const std::filesystem::path& name) const {
+  const int descriptor = open(LinkTo(*this).c_str(), flags | O_CLOEXEC);
+  if (descriptor < 0) return ErrnoStatus(errno, name);
+  return File(descriptor, name);
 }
 
 absl::StatusOr<int64_t> File::Size() const {
@@ -190,6 +205,23 @@ absl::Status ReplaceFile(const std::filesystem::path& path, std::string_view con
     status = ErrnoStatus(errno, path);
   if (!status.ok()) unlink(temporary.c_str());
   return status;
+}
+
+void RemoveUnfinishedReplacements(const std::filesystem::path& path) {
+  const std::string start = path.filename().native() + ".";
+  const size_t size = start.size() + UniqueSuffix().size() + 4;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(path.parent_path(), error), end; entry != end;
+       entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    if (name.size() == size && name.starts_with(start) && name.ends_with(".tmp"))
+      unlink(entry->path().c_str());
+  }
+}
+
+absl::Status SyncFolder(const std::filesystem::path& path) {
+  QD_ASSIGN_OR_RETURN(const File folder, File::Open(path, O_RDONLY | O_DIRECTORY));
+  return folder.Sync();
 }
 
 absl::Status WriteNamedFile(const std::filesystem::path& path, std::string_view content) {

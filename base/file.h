@@ -69,6 +69,11 @@ class File {
   int descriptor() const { return descriptor_; }
   const std::filesystem::path& path() const { return path_; }
 
+  // Where the open file is, with no link.
+  absl::StatusOr<std::filesystem::path> RealPath() const;
+  // The very same file again, whatever has become of its name. Errors call it `name`.
+  absl::StatusOr<File> Reopen(int flags, const std::filesystem::path& name) const;
+
   absl::StatusOr<struct stat> Stat() const;
   absl::StatusOr<int64_t> Size() const;
   // These move every byte or fail.
@@ -115,6 +120,12 @@ absl::StatusOr<std::string> ReadFile(const File& file, int64_t max_bytes);
 
 // The file gets its new content whole or not at all, and keeps its mode and group.
 absl::Status ReplaceFile(const std::filesystem::path& path, std::string_view content);
+
+// Removes what a process that was killed in ReplaceFile has left beside `path`.
+void RemoveUnfinishedReplacements(const std::filesystem::path& path);
+
+// Makes the names in a folder last over a loss of power.
+absl::Status SyncFolder(const std::filesystem::path& path);
 
 // Gives `path` the mode and the group of `replaced`, if that exists.
 void InheritAccess(const std::filesystem::path& replaced, const std::filesystem::path& path);

@@ -32,6 +32,12 @@ std::string DumpConfig(const Config& config);
 // UTF-8 with no byte order mark, from UTF-8 or UTF-16 as Windows tools save text.
 std::string DecodeText(std::string_view bytes);
 
+// Bytes that are not UTF-8 become U+FFFD. A proto's strings must be UTF-8, and a file's name need
+// not be.
+inline std::string AsUtf8(std::string_view text) {
+  return Json::parse(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
+}
+
 // Indented, with a last newline. Bytes that are not UTF-8 become U+FFFD.
 template <class AnyJson>
 std::string Dump(const AnyJson& json) {

@@ -90,9 +90,19 @@ absl::Status RefuseEmptyArguments(int argc, char** argv) {
   return absl::OkStatus();
 }
 
-std::string Variable(const char* name) {
+std::string Variable(const char* name, const std::string& otherwise) {
   const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
+  return value == nullptr || *value == '\0' ? otherwise : value;
+}
+
+std::string SiblingProgram(const std::filesystem::path& built) {
+  const std::filesystem::path folder =
+      std::filesystem::read_symlink("/proc/self/exe").parent_path();
+  for (const std::filesystem::path& path :
+       {folder / built.filename(), folder.parent_path() / built}) {
+    if (std::filesystem::is_regular_file(path)) return path;
+  }
+  return built.filename();
 }
 
 void AllowManyFiles() {

@@ -1,6 +1,7 @@
 // What the two programs' main functions share.
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <string>
 #include <string_view>
@@ -19,8 +20,12 @@ int RunProgram(std::string_view name, const std::function<absl::Status()>& body)
 // them. The flag would be off in silence, or take the next argument for its value.
 absl::Status RefuseEmptyArguments(int argc, char** argv);
 
-// A variable of the environment. Empty if it is not set.
-std::string Variable(const char* name);
+// A variable of the environment, or `otherwise` if it is empty or not set.
+std::string Variable(const char* name, const std::string& otherwise = "");
+
+// The other of the two programs: beside this one in a package, at `built` in Bazel's output, or
+// else by its bare name, for the PATH.
+std::string SiblingProgram(const std::filesystem::path& built);
 
 // Raises the limit on open files as far as it goes.
 void AllowManyFiles();

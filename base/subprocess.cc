@@ -18,16 +18,6 @@
 namespace quantd {
 namespace {
 
-struct Pipe {
-  File read, write;
-
-  static absl::StatusOr<Pipe> Open() {
-    std::array<int, 2> ends{};
-    if (pipe2(ends.data(), O_CLOEXEC) != 0) return ErrnoStatus(errno, "pipe");
-    return Pipe{{ends[0], "pipe"}, {ends[1], "pipe"}};
-  }
-};
-
 std::vector<char*> Pointers(const std::vector<std::string>& texts) {
   std::vector<char*> pointers(texts.size() + 1);
   for (size_t i = 0; i < texts.size(); ++i) pointers[i] = const_cast<char*>(texts[i].c_str());
@@ -45,6 +35,12 @@ std::vector<std::string> Environment(const std::map<std::string, std::string>& v
 }
 
 }  // namespace
+
+absl::StatusOr<Pipe> Pipe::Open() {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) return ErrnoStatus(errno, "pipe");
+  return Pipe{{ends[0], "pipe"}, {ends[1], "pipe"}};
+}
 
 absl::StatusOr<Subprocess> Subprocess::Start(const std::vector<std::string>& arguments,
                                              const std::map<std::string, std::string>& variables,

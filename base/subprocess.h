@@ -13,6 +13,12 @@
 
 namespace quantd {
 
+struct Pipe {
+  static absl::StatusOr<Pipe> Open();
+
+  File read, write;
+};
+
 // A child whose stdout this process reads. It gets SIGTERM when this object is destroyed, and also
 // when the thread that started it ends, however that happens. The destructor kills one that
 // lingers.

@@ -63,6 +63,8 @@ grpc::ChannelArguments ChannelArguments(const std::string& server_name) {
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, milliseconds(kPingTimeout).count());
   arguments.SetInt("grpc.http2.ping_timeout_ms", milliseconds(kPingTimeout).count());
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  // The default lets the pause between tries to connect grow to two minutes.
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 2000);
   return arguments;
 }
 
@@ -111,8 +113,10 @@ absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(const std::string& 
   }
   QD_ASSIGN_OR_RETURN(const auto security, credentials.ForChannel(address));
   for (int i = 0; i < std::max(channels, 1); ++i) {
-    connection->stubs_.push_back(v1::QuantService::NewStub(grpc::CreateCustomChannel(
-        address, security, ChannelArguments(credentials.tls_server_name))));
+    const auto channel =
+        grpc::CreateCustomChannel(address, security, ChannelArguments(credentials.tls_server_name));
+    connection->stubs_.push_back(v1::QuantService::NewStub(channel));
+    if (i == 0) connection->channel_ = channel;
   }
   Call call(*connection);
   call.context()->set_deadline(std::chrono::system_clock::now() + kConnectTime);

@@ -54,6 +54,9 @@ class Connection {
   // Equal `slot`s give the same channel. A Call adds what the daemon may need besides.
   v1::QuantService::Stub& stub(size_t slot = 0) const { return *stubs_[slot % stubs_.size()]; }
 
+  // The first slot's, for the daemon's other services.
+  const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
+
   // Refuses a format, or a rule, that the daemon is too old to have.
   absl::Status CheckFormat(std::string_view name) const;
 
@@ -65,6 +68,7 @@ class Connection {
   std::string address_, name_;
   v1::GetInfoResponse info_;
   std::shared_ptr<TokenFile> token_;
+  std::shared_ptr<grpc::Channel> channel_;
   std::vector<std::unique_ptr<v1::QuantService::Stub>> stubs_;
   std::atomic<int> calls_ = 0;
   std::atomic<size_t> next_slot_ = 0;

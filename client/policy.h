@@ -36,6 +36,8 @@ inline constexpr std::chrono::seconds kConnectTime(5);
 inline constexpr std::chrono::seconds kBusyTime(120);
 // A call to a daemon that has vanished or frozen fails after the sum of these.
 inline constexpr std::chrono::seconds kPingInterval(10), kPingTimeout(20);
+// For which a daemon may be out of reach of a call about a job, and of a client that follows one.
+inline constexpr std::chrono::seconds kJobCallTime(60), kJobWatchTime(600);
 // The default for the size of a message's larger side.
 inline constexpr int64_t kSlabBytes = 2 << 20;
 

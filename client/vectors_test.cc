@@ -35,6 +35,8 @@ TEST(VectorsTest, Constants) {
                      {"oldest_daemon", kOldestDaemon},
                      {"connect_seconds", kConnectTime.count()},
                      {"busy_seconds", kBusyTime.count()},
+                     {"job_call_seconds", kJobCallTime.count()},
+                     {"job_watch_seconds", kJobWatchTime.count()},
                      {"ping_interval_seconds", kPingInterval.count()},
                      {"ping_timeout_seconds", kPingTimeout.count()},
                      {"slab_bytes", kSlabBytes}};

@@ -74,6 +74,9 @@ absl::Status CheckValues(const Message& command) {
 template <class Spec>
 absl::Status CheckRanges(const Spec& spec) {
   QD_RETURN_IF_ERROR(CheckValues(spec));
+  // Git has no such name, and `hf` makes a path in its cache of it.
+  if (RE2::PartialMatch(spec.revision(), R"(^/|\.\.)"))
+    return Invalid("--revision takes a branch, a tag or a commit, not ", spec.revision());
   if constexpr (requires { spec.tp(); }) {
     if (spec.has_tp() && (spec.tp() < 1 || spec.tp() > kMostRanks))
       return Invalid("--tp must be from 1 to ", kMostRanks, ", not ", spec.tp());
@@ -135,6 +138,39 @@ absl::Status CheckSpec(const v1::JobSpec& spec) {
       break;
   }
   return Invalid("the job has no command that this release of quantd knows");
+}
+
+const Message& CommandIn(const v1::JobSpec& spec) {
+  return v1::JobSpec::GetReflection()->GetMessage(
+      spec, v1::JobSpec::descriptor()->FindFieldByNumber(spec.command_case()));
+}
+
+std::string CommandName(const v1::JobSpec& spec) {
+  const FieldDescriptor* field = v1::JobSpec::descriptor()->FindFieldByNumber(spec.command_case());
+  return field == nullptr ? "unknown" : std::string(field->name());
+}
+
+std::string WordFor(v1::Job::State state) {
+  return absl::AsciiStrToLower(absl::StripPrefix(v1::Job::State_Name(state), "STATE_"));
+}
+
+std::string WordFor(v1::JobStage::Kind stage) {
+  return absl::AsciiStrToLower(absl::StripPrefix(v1::JobStage::Kind_Name(stage), "KIND_"));
+}
+
+std::vector<SpecPath> PathsOf(const v1::JobSpec& spec) {
+  if (spec.command_case() == v1::JobSpec::COMMAND_NOT_SET) return {};
+  const Message& command = CommandIn(spec);
+  std::vector<SpecPath> paths;
+  for (const std::string_view name :
+       {"source", "checkpoint", "against", "text", "statistics", "destination", "report"}) {
+    const FieldDescriptor* field = command.GetDescriptor()->FindFieldByName(name);
+    if (field == nullptr) continue;
+    const bool is_output =
+        name == "destination" || name == "report" || (name == "statistics" && spec.has_calibrate());
+    for (const std::string& text : ValuesOf(command, *field)) paths.push_back({text, is_output});
+  }
+  return paths;
 }
 
 std::string FlagsOf(const Message& command) {

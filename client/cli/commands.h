@@ -18,6 +18,11 @@ struct CommonFlags {
   bool json = false, json_progress = false;
 };
 
+struct RemoteFlags {
+  bool remote = false, detach = false;
+  std::string request_id;
+};
+
 struct BenchFlags {
   bench::Selection selection;
   std::string device;
@@ -41,6 +46,12 @@ struct RooflineFlags {
 absl::Status RunAndPrint(const CommonFlags& common, const v1::JobSpec& spec);
 // The same for another program: a JobSpec comes on stdin, and JobEvents go to stdout, all as JSON.
 absl::Status RunSpec(const CommonFlags& common);
+// The same on a daemon's host, and what that daemon then runs there.
+absl::Status RunRemotely(const CommonFlags& common, const RemoteFlags& flags,
+                         const v1::JobSpec& spec);
+absl::Status RunStoredJob();
+// `action` is list, show, wait or cancel.
+absl::Status RunJobs(const CommonFlags& common, const std::string& action, const std::string& id);
 absl::Status RunBench(const CommonFlags& common, const BenchFlags& flags);
 absl::Status RunRoofline(const CommonFlags& common, const RooflineFlags& flags);
 absl::Status RunInfo(const CommonFlags& common);

@@ -10,15 +10,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Beside this program in a package, in the sibling folder in Bazel's output, or on the PATH.
-std::string FindDaemonProgram() {
-  const fs::path folder = fs::read_symlink("/proc/self/exe").parent_path();
-  for (const fs::path& path : {folder / "quantd", folder.parent_path() / "server" / "quantd"}) {
-    if (fs::is_regular_file(path)) return path;
-  }
-  return "quantd";
-}
-
 std::string NewSocketAddress() {
   std::error_code error;
   fs::path folder = fs::absolute(fs::temp_directory_path(error), error);
@@ -32,8 +23,8 @@ std::string NewSocketAddress() {
 absl::StatusOr<Subprocess> StartDaemon(const std::string& address, const DaemonFlags& flags,
                                        const std::vector<std::string>& data_roots) {
   std::vector<std::string> arguments = {
-      FindDaemonProgram(),    "--listen",          address,   "--socket-mode=600",
-      "--metrics-listen=off", "--grace-seconds=0", "--quiet", "--no-request-log"};
+      SiblingProgram("server/quantd"), "--listen",          address,   "--socket-mode=600",
+      "--metrics-listen=off",          "--grace-seconds=0", "--quiet", "--no-request-log"};
   if (!flags.devices.empty()) arguments.push_back("--devices=" + flags.devices);
   for (const std::string& root : data_roots) arguments.push_back("--data-root=" + root);
   QD_ASSIGN_OR_RETURN(Subprocess daemon,

@@ -1,37 +1,20 @@
-// Runs a checkpoint job under signals, and prints what it says: for people, or as events.
+// Runs a checkpoint job in this process.
 
 #include <unistd.h>
 
-#include <atomic>
-#include <csignal>
 #include <iostream>
 #include <iterator>
 
-#include "base/printable.h"
+#include "base/hub_names.h"
 #include "base/status_macros.h"
 #include "client/checkpoint/job/run_job.h"
-#include "client/checkpoint/storage/hub_request.h"
 #include "client/checkpoint/storage/s3_store.h"
 #include "client/cli/commands.h"
-#include "client/cli/progress.h"
+#include "client/cli/observers.h"
 #include "google/protobuf/util/json_util.h"
 
 namespace quantd {
 namespace {
-
-std::atomic<bool> interrupted = false;
-
-// The first signal lets the job clear up, and a second ends the process.
-void CatchInterrupts() {
-  struct sigaction action{};
-  action.sa_handler = [](int /*signal*/) { interrupted = true; };
-  action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
-  for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
-  // Under nohup it stays ignored.
-  if (std::signal(SIGHUP, SIG_IGN) != SIG_IGN) sigaction(SIGHUP, &action, nullptr);
-  // A write over a limit on file size, or to a pipe that nobody reads, then fails as any other may.
-  for (const int signal : {SIGXFSZ, SIGPIPE}) std::signal(signal, SIG_IGN);
-}
 
 std::vector<NamedLocation> CredentialFiles(const DaemonFlags& flags) {
   std::vector<NamedLocation> files = flags.Files();
@@ -64,92 +47,6 @@ absl::StatusOr<Report> RunWith(const DaemonFlags& flags, const v1::JobSpec& spec
   CatchInterrupts();
   return RunJob(spec, resources, observer);
 }
-
-class Printer final : public Observer {
- public:
-  explicit Printer(bool json_progress) : bar_(json_progress) {}
-
-  void OnStage(const v1::JobStage& stage) override {
-    const bool bytes =
-        stage.kind() == v1::JobStage::KIND_WRITE || stage.kind() == v1::JobStage::KIND_MEASURE;
-    bar_.Restart(stage.total(), bytes);
-    if (stage.kind() == v1::JobStage::KIND_FETCH)
-      std::cerr << "Fetching " << stage.subject() << " from Hugging Face\n";
-  }
-  void OnProgress(int64_t more) override { bar_.Add(more); }
-  void OnWarning(std::string_view warning) override {
-    bar_.EndLine();
-    Warn(warning);
-  }
-  bool ShouldStop() override { return interrupted; }
-
- private:
-  ProgressBar bar_;
-};
-
-// A proto's strings must be UTF-8, and a file's name need not be.
-std::string AsUtf8(std::string_view text) { return Json::parse(Dump(Json(text))); }
-
-class EventWriter final : public Observer {
- public:
-  void OnStage(const v1::JobStage& stage) override {
-    v1::JobEvent event;
-    *event.mutable_stage() = stage;
-    const MutexLock lock(mutex_);
-    done_ = 0, total_ = stage.total();
-    Write(event);
-  }
-
-  void OnProgress(int64_t more) override {
-    const MutexLock lock(mutex_);
-    done_ = std::min(done_ + more, total_);
-    const auto now = std::chrono::steady_clock::now();
-    if (more <= 0 || (done_ < total_ && now - told_ < std::chrono::milliseconds(100))) return;
-    told_ = now;
-    v1::JobEvent event;
-    event.mutable_progress()->set_done(done_);
-    event.mutable_progress()->set_total(total_);
-    Write(event);
-  }
-
-  void OnWarning(std::string_view warning) override {
-    v1::JobEvent event;
-    event.set_warning(AsUtf8(Printable(warning)));
-    const MutexLock lock(mutex_);
-    Write(event);
-  }
-
-  // The job is its reader's, and ends with that.
-  bool ShouldStop() override { return interrupted || unread_ || getppid() != parent_; }
-
-  absl::Status End(const absl::StatusOr<Report>& report) {
-    const absl::Status status = report.ok() ? report->status : report.status();
-    v1::JobEvent event;
-    v1::JobResult& result = *event.mutable_result();
-    result.set_code(status.raw_code());
-    result.set_message(
-        AsUtf8(IsInLines(status) ? std::string(status.message()) : Printable(status.message())));
-    if (report.ok()) result.set_report(report->json);
-    const MutexLock lock(mutex_);
-    Write(event);
-    return status;
-  }
-
- private:
-  void Write(const v1::JobEvent& event) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    std::string line;
-    if (!google::protobuf::util::MessageToJsonString(event, &line).ok() ||
-        !(std::cout << line << '\n'
-                    << std::flush))
-      unread_ = true;
-  }
-
-  const pid_t parent_ = getppid();
-  std::atomic<bool> unread_ = false;
-  Mutex mutex_;
-  int64_t done_ ABSL_GUARDED_BY(mutex_) = 0, total_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::chrono::steady_clock::time_point told_ ABSL_GUARDED_BY(mutex_);
-};
 
 }  // namespace
 

@@ -22,6 +22,7 @@ class CommandLine {
         "Example:\n  quantctl quantize HuggingFaceTB/SmolLM2-135M-Instruct out --recipe "
         "nvfp4-mixed\n\nExit codes: 0 done, 2 wrong input or usage, 1 anything else.");
     AddJobCommands(std::bind_front(&CommandLine::AddJob, this), spec_);
+    AddJobs();
     AddBench();
     AddRoofline();
     Add("info", "Describes the daemon and its devices", "quantctl info --server 127.0.0.1:7470",
@@ -31,6 +32,7 @@ class CommandLine {
         R"(echo '{"verify": {"checkpoint": "out"}}' | quantctl run-spec)",
         [this] { return RunSpec(common_); });
     run_spec.remove_option(run_spec.get_option("--json"));
+    app_.add_subcommand("run-stored")->group("")->callback([this] { chosen_ = RunStoredJob; });
     for (CLI::App* command : app_.get_subcommands(nullptr)) RefuseFlagsAsValues(*command);
   }
 
@@ -49,8 +51,8 @@ class CommandLine {
 
  private:
   CLI::App& Add(const std::string& name, const std::string& help, const std::string& example,
-                const std::function<absl::Status()>& run) {
-    CLI::App& command = *app_.add_subcommand(name, help);
+                const std::function<absl::Status()>& run, CLI::App* parent = nullptr) {
+    CLI::App& command = *(parent == nullptr ? &app_ : parent)->add_subcommand(name, help);
     command.footer("Example:\n  " + example);
     command.set_version_flag("--version", absl::StrCat("quantctl ", kVersion));
     command.callback([this, run] { chosen_ = run; });
@@ -88,10 +90,58 @@ class CommandLine {
   }
 
   CLI::App& AddJob(const std::string& name, const std::string& help, const std::string& example) {
-    CLI::App& command = Add(name, help, example, [this] { return RunAndPrint(common_, spec_); });
+    CLI::App& command = Add(name, help, example, [this] {
+      return remote_.remote ? RunRemotely(common_, remote_, spec_) : RunAndPrint(common_, spec_);
+    });
+    AddJsonProgress(command);
+    CLI::Option* remote =
+        command
+            .add_flag("--remote", remote_.remote,
+                      "Runs the job on the host of --server. Paths are that host's, and absolute")
+            ->group("Daemon");
+    command
+        .add_flag("--detach", remote_.detach,
+                  "Prints the remote job's id, and does not wait for it")
+        ->needs(remote)
+        ->group("Daemon");
+    command
+        .add_option(
+            "--request-id", remote_.request_id,
+            "A name for the remote job. The same command with the same name makes no second job")
+        ->type_name("NAME")
+        ->needs(remote)
+        ->group("Daemon");
+    return command;
+  }
+
+  void AddJsonProgress(CLI::App& command) {
     command.add_flag("--json-progress", common_.json_progress,
                      "Gives progress as lines of JSON, on stderr");
-    return command;
+  }
+
+  void AddJobs() {
+    CLI::App* jobs =
+        app_.add_subcommand("jobs",
+                            "Lists, shows, waits for and cancels the jobs on a daemon's host")
+            ->require_subcommand(1);
+    jobs->set_version_flag("--version", absl::StrCat("quantctl ", kVersion));
+    jobs->footer("Example:\n  quantctl jobs list --server gpu1:7470");
+    for (const auto& [name, help] : std::initializer_list<std::pair<std::string, const char*>>{
+             {"list", "Lists the jobs, the oldest first"},
+             {"show", "Gives a job's state, and its report if it has one"},
+             {"wait", "Follows a job, and exits as it did. Ctrl-C leaves it running"},
+             {"cancel", "Stops a job, and removes its unfinished files"}}) {
+      CLI::App& command = Add(
+          name, help,
+          absl::StrCat("quantctl jobs ", name, name == "list" ? "" : " ID", " --server gpu1:7470"),
+          [this, name] { return RunJobs(common_, name, job_id_); }, jobs);
+      command.remove_option(command.get_option("--devices"));
+      command.get_option("--server")->description("The daemon, as HOST:PORT or unix:PATH");
+      if (name != "list")
+        command.add_option("ID", job_id_, "As --detach and `jobs list` print it")->required();
+      if (name == "wait") AddJsonProgress(command);
+      RefuseFlagsAsValues(command);
+    }
   }
 
   // An unset variable with no quotes leaves a flag to take the next one for its value.
@@ -205,6 +255,8 @@ class CommandLine {
   CLI::App app_{"Quantizes checkpoints and benchmarks casts through quantd.", "quantctl"};
   CommonFlags common_;
   v1::JobSpec spec_;
+  RemoteFlags remote_;
+  std::string job_id_;
   BenchFlags bench_;
   RooflineFlags roofline_;
   std::function<absl::Status()> chosen_;

@@ -15,6 +15,9 @@
 #include "absl/strings/strip.h"
 #include "base/address.h"
 #include "base/file.h"
+#include "base/hub_names.h"
+#include "base/landlock.h"
+#include "base/program.h"
 #include "base/status_macros.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
@@ -22,6 +25,7 @@
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server_builder.h"
 #include "server/app/memory_bound.h"
+#include "server/jobs/secrets.h"
 
 namespace quantd {
 namespace {
@@ -71,6 +75,17 @@ absl::Status CannotListen(std::string_view addresses) {
       "cannot listen on ", addresses, ": the port is busy, or the address is not this host's"));
 }
 
+// What no client may read or write, even within a data root.
+std::vector<std::string> SecretsOf(const DaemonOptions& options) {
+  std::vector<std::string> paths = CredentialPaths();
+  const AccessOptions& access = options.access;
+  paths.insert(paths.end(), {access.tls_key, access.token_file});
+  if (!options.jobs.state_dir.empty()) paths.push_back(JobStore::FolderIn(options.jobs.state_dir));
+  std::erase(paths, "");
+  for (std::string& path : paths) path = std::filesystem::absolute(path);
+  return paths;
+}
+
 }  // namespace
 
 absl::Status DaemonOptions::Check() const {
@@ -84,13 +99,21 @@ absl::Status DaemonOptions::Check() const {
     return Invalid("--metrics-listen takes HOST:PORT or off");
   if (!health_listen.empty() && !HasPort(health_listen))
     return Invalid("--health-listen takes HOST:PORT");
+  if (jobs.state_dir.empty() && (jobs.allow_hub || !jobs.allow_bucket.empty()))
+    return Invalid("--allow-hub and --allow-bucket are for jobs, which need --state-dir");
+  for (const std::string& prefix : jobs.allow_bucket) {
+    if (!prefix.starts_with("s3://"))
+      return Invalid("--allow-bucket takes s3://BUCKET/PREFIX, not ", prefix);
+  }
+  QD_RETURN_IF_ERROR(About("--allow-bucket", Reach::Of({jobs.allow_bucket}).status()));
   return absl::OkStatus();
 }
 
 Daemon::Daemon(const DaemonOptions& options, DeviceSet devices, DataRoots roots)
     : on_lost_(options.on_lost),
       engine_(std::move(devices), std::move(roots), options.limits),
-      service_(engine_, options.logging, options.access.files_over_tcp()) {}
+      service_(engine_, options.logging, options.access.files_over_tcp()),
+      job_service_(engine_.metrics(), options.logging, options.access.files_over_tcp()) {}
 
 Daemon::~Daemon() {
   Stop(std::chrono::seconds(0));
@@ -100,25 +123,59 @@ Daemon::~Daemon() {
 absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& options,
                                                       DeviceSet devices) {
   QD_RETURN_IF_ERROR(options.Check());
-  QD_ASSIGN_OR_RETURN(DataRoots roots, DataRoots::Open(options.data_roots));
-  if (!roots.empty() && !options.access.files_over_tcp() &&
+  QD_ASSIGN_OR_RETURN(DataRoots roots, DataRoots::Open(options.data_roots, SecretsOf(options)));
+  if ((!roots.empty() || !options.jobs.state_dir.empty()) && !options.access.files_over_tcp() &&
       std::ranges::none_of(options.listen, IsUnixAddress)) {
-    LOG(WARNING) << "No client can use --data-root: files need a Unix socket, --token-file, "
-                    "--tls-client-ca or --insecure";
+    LOG(WARNING)
+        << "No client can use --data-root or run jobs: those need a Unix socket, --token-file, "
+           "--tls-client-ca or --insecure";
   }
   std::unique_ptr<Daemon> daemon(new Daemon(options, std::move(devices), std::move(roots)));
+  QD_RETURN_IF_ERROR(About("--state-dir", daemon->OpenJobs(options)));
   if (options.metrics_listen != "off")
     QD_RETURN_IF_ERROR(daemon->ServeMetrics(options.metrics_listen));
   grpc::EnableDefaultHealthCheckService(true);
   if (!options.health_listen.empty())
     QD_RETURN_IF_ERROR(daemon->ServeHealth(options.health_listen));
   QD_RETURN_IF_ERROR(daemon->ServeGrpc(options));
+  if (daemon->jobs_ != nullptr) daemon->jobs_->Start();
   // Only from here until Stop may another thread reach the servers.
   daemon->engine_.WhenNoDeviceIsLeft([started = daemon.get()](const absl::Status& why) {
-    started->GoUnready();
+    started->GoUnready(/*lost=*/true);
     started->on_lost_(why);
   });
   return daemon;
+}
+
+absl::Status Daemon::OpenJobs(const DaemonOptions& options) {
+  const JobOptions& jobs = options.jobs;
+  if (jobs.state_dir.empty()) {
+    job_service_.Serve(
+        absl::FailedPreconditionError("the daemon runs no jobs; --state-dir DIR turns them on"));
+    return absl::OkStatus();
+  }
+  // Casts need none of that, so the daemon serves on.
+  if (const absl::Status status = About("the daemon runs no jobs", CheckLandlock()); !status.ok()) {
+    LOG(ERROR) << status.message();
+    job_service_.Serve(status);
+    return absl::OkStatus();
+  }
+  Reach::Rules rules{engine_.roots().Specs(), SecretsOf(options)};
+  rules.places.insert(rules.places.end(), jobs.allow_bucket.begin(), jobs.allow_bucket.end());
+  if (jobs.allow_hub) rules.hub_cache = std::filesystem::absolute(HubCache());
+  QD_ASSIGN_OR_RETURN(Reach reach, Reach::Of(rules));
+  const auto gpus = [this] {
+    std::vector<std::string> ids;
+    for (size_t index = 0; const ReadyDevice& ready : engine_.devices().devices) {
+      if (!engine_.scheduler(index++).lost() && ready.info().is_gpu) ids.push_back(ready.info().id);
+    }
+    return ids;
+  };
+  QD_ASSIGN_OR_RETURN(
+      jobs_, JobQueue::Open(jobs, {SiblingProgram("client/quantctl"), std::move(reach), gpus},
+                            *engine_.metrics().registry()));
+  job_service_.Serve(jobs_.get());
+  return absl::OkStatus();
 }
 
 absl::Status Daemon::ServeMetrics(const std::string& address) {
@@ -157,6 +214,8 @@ absl::Status Daemon::ServeGrpc(const DaemonOptions& options) {
         address, IsUnixAddress(address) ? grpc::InsecureServerCredentials() : credentials,
         &ports[i]);
   }
+  if (jobs_ != nullptr)
+    builder.AddListeningPort(jobs_->ListenAddress(), grpc::InsecureServerCredentials());
   // Clients ping to find a daemon that has vanished.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5000);
   const Limits& limits = options.limits;
@@ -166,6 +225,7 @@ absl::Status Daemon::ServeGrpc(const DaemonOptions& options) {
   quota.Resize(GrpcQuotaBytes(limits));
   builder.SetResourceQuota(quota);
   builder.RegisterService(&service_);
+  builder.RegisterService(&job_service_);
 
   // A socket must have its mode from its first moment. Nothing else creates files yet.
   const mode_t mask = umask(~options.socket_mode & 0777);
@@ -181,7 +241,9 @@ absl::Status Daemon::ServeGrpc(const DaemonOptions& options) {
   return absl::OkStatus();
 }
 
-void Daemon::GoUnready() {
+void Daemon::GoUnready(bool lost) {
+  // First, or a job would take the refusal of its casts for a failure of its own.
+  if (jobs_ != nullptr) jobs_->Interrupt(/*crash=*/lost);
   service_.StartDraining();
   for (grpc::Server* server : {server_.get(), health_server_.get()}) {
     if (server != nullptr) server->GetHealthCheckService()->Shutdown();
@@ -191,10 +253,11 @@ void Daemon::GoUnready() {
 void Daemon::Stop(std::chrono::milliseconds grace) {
   if (server_ == nullptr) return;
   engine_.WhenNoDeviceIsLeft(on_lost_);
-  GoUnready();
+  GoUnready(/*lost=*/false);
   reopener_.reset();
   // Leases never end by themselves, so gRPC's own wait for calls would always take all the grace.
   const auto deadline = std::chrono::steady_clock::now() + grace;
+  if (jobs_ != nullptr) jobs_->Stop();
   while (!service_.Drained() && std::chrono::steady_clock::now() < deadline)
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   server_->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(50));

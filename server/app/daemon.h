@@ -13,6 +13,7 @@
 #include "prometheus/exposer.h"
 #include "server/app/reopener.h"
 #include "server/engine/engine.h"
+#include "server/jobs/service.h"
 #include "server/rpc/access.h"
 #include "server/rpc/service.h"
 
@@ -29,6 +30,7 @@ struct DaemonOptions {
   AccessOptions access;
   mode_t socket_mode = 0660;
   Limits limits;
+  JobOptions jobs;
   LogOptions logging;
   // Called, from any thread, when the last device is lost, and maybe again. Health is failing.
   std::function<void(const absl::Status&)> on_lost = [](const absl::Status&) {};
@@ -52,20 +54,24 @@ class Daemon {
   Engine& engine() { return engine_; }
 
   // Fails health and refuses new work, lets accepted casts finish for up to `grace`, then cancels
-  // the rest.
+  // the rest. Running jobs stop at once, and the next daemon resumes them.
   void Stop(std::chrono::milliseconds grace);
 
  private:
   Daemon(const DaemonOptions& options, DeviceSet devices, DataRoots roots);
 
+  absl::Status OpenJobs(const DaemonOptions& options);
   absl::Status ServeMetrics(const std::string& address);
   absl::Status ServeGrpc(const DaemonOptions& options);
   absl::Status ServeHealth(const std::string& address);
-  void GoUnready();
+  void GoUnready(bool lost);
 
   const std::function<void(const absl::Status&)> on_lost_;
   Engine engine_;
   Service service_;
+  // Null if it runs none.
+  std::unique_ptr<JobQueue> jobs_;
+  JobService job_service_;
   // gRPC starts no server without a service.
   grpc::CallbackGenericService unimplemented_;
   std::vector<std::string> addresses_;

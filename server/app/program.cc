@@ -92,6 +92,28 @@ void AddAccessFlags(CLI::App& app, AccessOptions& access) {
       ->group("Access");
 }
 
+void AddJobFlags(CLI::App& app, JobOptions& jobs) {
+  app.add_option("--state-dir", jobs.state_dir,
+                 "Runs checkpoint jobs for clients, and stores them in DIR")
+      ->type_name("DIR")
+      ->group("Jobs");
+  app.add_flag("--allow-hub", jobs.allow_hub,
+               "Lets jobs fetch models and datasets from Hugging Face, with the daemon's token")
+      ->group("Jobs");
+  app.add_option("--allow-bucket", jobs.allow_bucket,
+                 "Lets jobs use this prefix, with the daemon's credentials; may be repeated")
+      ->type_name("s3://PREFIX[:ro]")
+      ->default_str("")
+      ->group("Jobs");
+  const auto count = [&](const std::string& name, int& value, const std::string& help) {
+    app.add_option(name, value, help)->check(CLI::Range(1, 10'000))->group("Jobs");
+  };
+  count("--max-jobs", jobs.max_jobs, "Jobs that run at once");
+  count("--max-queued-jobs", jobs.max_queued_jobs, "Jobs that wait; any more are refused");
+  count("--max-finished-jobs", jobs.max_finished_jobs,
+        "Records of jobs that have ended; the oldest go first");
+}
+
 void AddFlags(CLI::App& app, Flags& flags) {
   app.option_defaults()->always_capture_default();
   app.set_version_flag("--version", absl::StrCat("quantd ", kVersion));
@@ -135,6 +157,7 @@ void AddFlags(CLI::App& app, Flags& flags) {
   app.add_flag("--stop-with-parent", flags.stop_with_parent,
                "Stops when the process that started it ends, even if a fork of that lives on");
   AddAccessFlags(app, flags.daemon.access);
+  AddJobFlags(app, flags.daemon.jobs);
   AddLimitFlags(app, flags.daemon.limits);
   app.footer(
       "Example:\n  quantd --listen unix:/tmp/quantd.sock --listen 127.0.0.1:7470 --data-root "

@@ -41,8 +41,14 @@ absl::StatusOr<File> OpenChecked(const File& folder, const std::string& name, in
 
 }  // namespace
 
-absl::StatusOr<DataRoots> DataRoots::Open(const std::vector<std::string>& specs) {
+absl::StatusOr<DataRoots> DataRoots::Open(const std::vector<std::string>& specs,
+                                          const std::vector<std::string>& secrets) {
   DataRoots roots;
+  for (const std::string& secret : secrets) {
+    std::error_code error;
+    const std::filesystem::path path = std::filesystem::weakly_canonical(secret, error);
+    if (!error) roots.secrets_.push_back(path / "");
+  }
   for (std::string_view spec : specs) {
     const bool writable = !absl::ConsumeSuffix(&spec, ":ro");
     std::error_code error;
@@ -56,11 +62,23 @@ absl::StatusOr<DataRoots> DataRoots::Open(const std::vector<std::string>& specs)
   return roots;
 }
 
+std::vector<std::string> DataRoots::Specs() const {
+  std::vector<std::string> specs;
+  specs.reserve(roots_.size());
+  for (const Root& root : roots_)
+    specs.push_back(root.folder.path().native() + (root.writable ? "" : ":ro"));
+  return specs;
+}
+
 absl::StatusOr<File> DataRoots::OpenFile(const std::string& path, bool write) const {
   const auto root =
       std::ranges::find_if(roots_, [&](const Root& r) { return path.starts_with(r.prefix); });
   if (root == roots_.end() || path.find('\0') != std::string::npos)
     return Denied(path, "not beneath a --data-root");
+  if (std::ranges::any_of(secrets_, [whole = path + "/"](const std::string& secret) {
+        return whole.starts_with(secret);
+      }))
+    return Denied(path, "it is the daemon's own");
   if (write && !root->writable) return Denied(path, "its --data-root is read-only");
   const std::vector<std::string> names = absl::StrSplit(path.substr(root->prefix.size()), '/');
   File folder;

@@ -14,8 +14,12 @@ namespace quantd {
 // Thread-safe.
 class DataRoots {
  public:
-  // Each is "DIR" or "DIR:ro".
-  static absl::StatusOr<DataRoots> Open(const std::vector<std::string>& specs);
+  // Each is "DIR" or "DIR:ro". `secrets` are files and folders that no root opens.
+  static absl::StatusOr<DataRoots> Open(const std::vector<std::string>& specs,
+                                        const std::vector<std::string>& secrets = {});
+
+  // As Open takes them, with their real paths.
+  std::vector<std::string> Specs() const;
 
   bool empty() const { return roots_.empty(); }
 
@@ -37,6 +41,8 @@ class DataRoots {
 
   // Longest first.
   std::vector<Root> roots_;
+  // Real paths, each with a slash after it.
+  std::vector<std::string> secrets_;
 };
 
 }  // namespace quantd

@@ -32,5 +32,20 @@ TEST(DataRootsTest, OpensOnlyRegularFilesBeneathARoot) {
   EXPECT_THAT(DataRoots::Open({top / "absent"}), IsRefused("--data-root"));
 }
 
+TEST(DataRootsTest, NoRootOpensTheDaemonsOwnFiles) {
+  const TestFolder temporary;
+  const fs::path top = fs::canonical(temporary.path());
+  fs::create_directories(top / "state");
+  for (const char* name : {"token", "tokens", "state/job"}) ASSERT_OK(ReplaceFile(top / name, "x"));
+  ASSERT_OK_AND_ASSIGN(const DataRoots roots,
+                       DataRoots::Open({top}, {top / "token", top / "./state"}));
+  EXPECT_OK(roots.OpenFile(top / "tokens", false));
+  for (const char* name : {"token", "state/job"})
+    EXPECT_THAT(roots.OpenFile(top / name, false),
+                Fails(absl::StatusCode::kPermissionDenied, "own"));
+  for (const char* rest : {"//token", "/./token", "/state/../token", "/state//job"})
+    EXPECT_FALSE(roots.OpenFile(top.native() + rest, false).ok()) << rest;
+}
+
 }  // namespace
 }  // namespace quantd

@@ -112,4 +112,15 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> AccessOptions::Credenti
   return credentials;
 }
 
+bool OverUnixSocket(const grpc::ServerContextBase& context) {
+  return context.peer().starts_with("unix");
+}
+
+absl::Status CheckMayNameFiles(const grpc::ServerContextBase& context, bool files_over_tcp,
+                               std::string_view what) {
+  if (files_over_tcp || OverUnixSocket(context)) return absl::OkStatus();
+  return absl::PermissionDeniedError(absl::StrCat(
+      what, " need a Unix socket, or a daemon with --token-file, --tls-client-ca or --insecure"));
+}
+
 }  // namespace quantd

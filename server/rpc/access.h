@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "grpcpp/security/server_credentials.h"
+#include "grpcpp/server_context.h"
 
 namespace quantd {
 
@@ -24,5 +25,10 @@ struct AccessOptions {
   absl::Status Allows(const std::string& address) const;
   absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> Credentials() const;
 };
+
+bool OverUnixSocket(const grpc::ServerContextBase& context);
+// `what` is "files", or whatever else the caller asks for that can reach them.
+absl::Status CheckMayNameFiles(const grpc::ServerContextBase& context, bool files_over_tcp,
+                               std::string_view what);
 
 }  // namespace quantd

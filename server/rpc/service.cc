@@ -7,6 +7,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "base/status_macros.h"
+#include "server/rpc/access.h"
 #include "server/rpc/describe.h"
 #include "server/rpc/parse.h"
 #include "server/rpc/probe.h"
@@ -23,16 +24,8 @@ using grpc::internal::RpcServiceMethod;
 constexpr int64_t kItemOverhead = 2048, kResultOverhead = 256;
 constexpr int kMaxSamples = 10000;
 
-grpc::Status ToGrpc(const absl::Status& status) {
-  return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
-}
-
 double SecondsSince(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
-}
-
-bool OverUnixSocket(const grpc::ServerContextBase& context) {
-  return context.peer().starts_with("unix");
 }
 
 int64_t ResponseBytes(const Item& item) {
@@ -196,11 +189,7 @@ void Service::AddCast(int index, const char* method) {
 DecodeContext Service::ReachOf(const grpc::ServerContextBase& context) const {
   if (OverUnixSocket(context)) return {engine_.limits(), &engine_.regions()};
   return {engine_.limits(), nullptr,
-          files_over_tcp_ || engine_.roots().empty()
-              ? absl::OkStatus()
-              : absl::PermissionDeniedError(
-                    "files need a Unix socket, or a daemon with --token-file, --tls-client-ca or "
-                    "--insecure")};
+          CheckMayNameFiles(context, files_over_tcp_ || engine_.roots().empty(), "files")};
 }
 
 Service::Service(Engine& engine, const LogOptions& logging, bool files_over_tcp)

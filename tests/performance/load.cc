@@ -1,11 +1,16 @@
 // The C++ side of service.py: loads on a daemon, and a bare gRPC server to compare it with.
-// Each mode prints one number.
+// Each mode but the last prints one number.
 //
 //   load echo ADDR                    serves Quantize with replies of mxfp8's size, and no work
 //   load calls ADDR CLIENTS CONNECTIONS ROWS     calls a second, of ROWS x 4096 BF16 to mxfp8
 //   load ipc ADDR idle|busy|mixed|ROWS   the median seconds of a call through CUDA IPC
 //   load cycles ADDR COUNT            GPU bytes lost over COUNT register, cast and release cycles
+//   load paced ADDR message|ipc       a small cast each millisecond until stdin closes, and then
+//   the
+//                                     start and the seconds of each
 #include <cuda_runtime_api.h>
+#include <poll.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -14,6 +19,7 @@
 #include <thread>
 
 #include "absl/log/check.h"
+#include "absl/strings/str_format.h"
 #include "base/program.h"
 #include "base/rows.h"
 #include "base/status_macros.h"
@@ -166,6 +172,33 @@ absl::StatusOr<double> BytesLostOverCycles(const Client& client, Lease& lease, i
   return static_cast<double>(before) - static_cast<double>(after);
 }
 
+absl::Status PrintPacedCalls(const std::string& address, bool ipc) {
+  constexpr int64_t kRows = 8, kColumns = 4096;
+  QD_ASSIGN_OR_RETURN(const Client client,
+                      Client::Connect({.servers = {address}, .connections = 1}));
+  std::optional<Lease> lease;
+  std::optional<SharedMemory> memory;
+  std::vector<Job> jobs;
+  if (ipc) {
+    const Connection& connection = *client.fleet().connections()[0];
+    jobs.push_back(
+        memory.emplace(connection, lease.emplace(connection), 2 << 20).Take(kRows, kColumns));
+  }
+  const std::vector<uint16_t> values(kRows * kColumns, 0x3F3F);
+  const TensorView tensor{DType::kBf16, kRows, kColumns, values.data()};
+  std::string lines;
+  for (pollfd input{STDIN_FILENO, POLLIN, 0}; poll(&input, 1, 0) == 0;) {
+    const Clock::time_point start = Clock::now();
+    QD_RETURN_IF_ERROR(ipc ? client.Run(jobs) : client.Quantize({&tensor, 1}, "mxfp8").status());
+    absl::StrAppendFormat(&lines, "%.6f %.6f\n",
+                          std::chrono::duration<double>(start.time_since_epoch()).count(),
+                          SecondsSince(start));
+    std::this_thread::sleep_until(start + std::chrono::milliseconds(1));
+  }
+  std::cout << lines;
+  return absl::OkStatus();
+}
+
 absl::StatusOr<double> Measure(const std::vector<std::string>& words) {
   if (words[0] == "calls")
     return CallRate(words[1], std::stoi(words.at(2)), std::stoi(words.at(3)),
@@ -186,6 +219,7 @@ int main(int argc, char** argv) {
     quantd::KeepLargeAllocations();
     const std::vector<std::string> words(argv + 1, argv + argc);
     if (words[0] == "echo") return quantd::ServeEcho(words[1]);
+    if (words[0] == "paced") return quantd::PrintPacedCalls(words[1], words.at(2) == "ipc");
     QD_ASSIGN_OR_RETURN(const double figure, quantd::Measure(words));
     std::cout << figure << '\n';
     return absl::OkStatus();

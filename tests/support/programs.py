@@ -19,7 +19,7 @@ def program(path):
     return str(packaged if packaged.exists() else Path(os.getenv("QUANTD_PROGRAMS", ROOT), path))
 
 
-_NOT_ERRORS = ("[", "quantctl: warning:")
+_NOT_ERRORS = ("[", "Job ", "Waiting for", "quantctl: warning:")
 QUANTD = program("server/quantd")
 QUANTCTL = program("client/quantctl")
 
@@ -72,14 +72,14 @@ def wait_for(condition):
 class Daemon:
     """A daemon on a loopback port and a Unix socket."""
 
-    def __init__(self, *flags, path=QUANTD, log=None):
+    def __init__(self, *flags, path=QUANTD, log=None, env=None):
         # A socket's path must be short, and a test's own folder is not.
         self._folder = tempfile.TemporaryDirectory(dir="/tmp")
         listen = ["--listen", "127.0.0.1:0", "--listen", f"unix:{self._folder.name}/quantd.sock"]
         command = [path, *listen, "--metrics-listen", "127.0.0.1:0", "--quiet", *map(str, flags)]
         with open(log, "w") if log else contextlib.nullcontext() as errors:
             self.process = subprocess.Popen(
-                command, stdout=subprocess.PIPE, stderr=errors, text=True
+                command, stdout=subprocess.PIPE, stderr=errors, text=True, env=env
             )
         self.ready = self.process.stdout.readline()
         found = re.match(r"ready listen=([^,]+),([^, ]+)\S* metrics=(\S+)", self.ready)

@@ -3,6 +3,7 @@
 #include <list>
 
 #include "absl/strings/str_replace.h"
+#include "base/hub_names.h"
 #include "base/program.h"
 #include "base/status_macros.h"
 #include "base/subprocess.h"
@@ -15,9 +16,14 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t kProgressSteps = 1'000'000;
-constexpr std::string_view kNeeds =
-    "running a model needs Python with PyTorch, transformers and the quantd package: pip install "
-    "'quantd[calibrate]', or set QUANTD_PYTHON";
+
+std::string NeedsOf(const ModelRun& run) {
+  const bool remote = run.reach.is_limited();
+  return absl::StrCat(
+      "running a model needs Python with PyTorch, transformers and the quantd package",
+      remote ? " on the daemon's host" : "",
+      ": pip install 'quantd[calibrate]', or set QUANTD_PYTHON", remote ? " for the daemon" : "");
+}
 
 absl::StatusOr<Subprocess> StartPython(const fs::path& request) {
   // No file in the working folder may pass for a module.
@@ -75,10 +81,13 @@ struct Worker {
 
   absl::StatusOr<Json> Run(v1::JobStage::Kind stage, Json request) const {
     request.update(run.AsJson());
-    request.update({{"work", folder->path()}, {"on_cpu", run.on_cpu}});
+    request.update({{"work", folder->path()},
+                    {"on_cpu", run.on_cpu},
+                    {"reach", run.reach.AsJson()},
+                    {"hub_token_file", HubTokenFile()}});
     QD_RETURN_IF_ERROR(ReplaceFile(folder->path() / "request.json", Dump(request)));
     absl::StatusOr<Subprocess> python = StartPython(folder->path() / "request.json");
-    if (!python.ok()) return Invalid(python.status().message(), "; ", kNeeds);
+    if (!python.ok()) return Invalid(python.status().message(), "; ", NeedsOf(run));
     BeginStage(observer, stage, kProgressSteps);
     int64_t done = 0;
     Json last;
@@ -94,7 +103,10 @@ struct Worker {
     if (last.contains("refusal")) return Invalid(Said(last["refusal"]));
     if (last.contains("failure")) return absl::InternalError(Said(last["failure"]));
     if (code == 0 && last.contains("result")) return last["result"];
-    if (last.is_null()) return Invalid(kNeeds);
+    if (code > 128)
+      return absl::UnavailableError(
+          absl::StrCat("the model's run was ended by signal ", code - 128));
+    if (last.is_null()) return Invalid(NeedsOf(run));
     return absl::InternalError(absl::StrCat("the model's run ended with code ", code));
   }
 

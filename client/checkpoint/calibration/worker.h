@@ -16,14 +16,8 @@ struct ModelRun {
   std::string text, split, subset, column;
   int64_t tokens = 0;
   bool trust_remote_code = false, on_cpu = false;
+  Reach reach;
 
-  // From any spec that has those flags.
-  template <class Spec>
-  static ModelRun Of(const Spec& spec, bool on_cpu) {
-    return {spec.text(),   spec.split(),  spec.subset(),
-            spec.column(), spec.tokens(), spec.trust_remote_code(),
-            on_cpu};
-  }
   // The flags.
   Json AsJson() const;
 };

@@ -6,13 +6,14 @@
 #include "client/checkpoint/calibration/statistics.h"
 #include "client/checkpoint/calibration/worker.h"
 #include "client/checkpoint/job/commands.h"
+#include "client/checkpoint/job/journal.h"
 #include "client/checkpoint/output/runner.h"
 
 namespace quantd {
 
 absl::StatusOr<Report> Run(const v1::CalibrateSpec& spec, JobContext& job) {
   QD_RETURN_IF_ERROR(job.WillWrite({{"the output", spec.statistics()}}));
-  QD_RETURN_IF_ERROR(job.WillReadText(ModelRun::Of(spec, false)));
+  QD_RETURN_IF_ERROR(job.WillReadText(job.RunOf(spec)));
   QD_ASSIGN_OR_RETURN(const auto output,
                       job.OpenOutput(spec.statistics(), /*is_folder=*/false, spec.overwrite()));
   const auto check = [&] { return output->Check({}); };
@@ -21,15 +22,18 @@ absl::StatusOr<Report> Run(const v1::CalibrateSpec& spec, JobContext& job) {
                                      /*headers_only=*/false, check}));
   BeginStage(job.observer, v1::JobStage::KIND_CHECK);
   QD_RETURN_IF_ERROR(check());
-  QD_ASSIGN_OR_RETURN(Calibration calibration,
-                      Calibrate(ModelRun::Of(spec, job.resources.cpu_only), model, job.observer));
-  QD_RETURN_IF_ERROR(WriteCopy(calibration.statistics, *output, job.observer));
+  QD_ASSIGN_OR_RETURN(Calibration calibration, Calibrate(job.RunOf(spec), model, job.observer));
   Json& about = calibration.about;
   about.update({{"version", kReportVersion}, {"statistics", spec.statistics()}});
-  return Report{Dump(about),
+  Report report{Dump(about),
                 absl::StrFormat("Wrote %s: %d inputs, from %s, on %s\n",
                                 Printable(spec.statistics()), Count(about["inputs"]),
                                 DescribeOrigin(about, Printable), Text(about["device"]))};
+  QD_RETURN_IF_ERROR(
+      WriteCopy(calibration.statistics, *output, job.observer,
+                job.journal.Follow(*output, spec.statistics(), /*is_folder=*/false,
+                                   [&](const Written& /*written*/) { return report; })));
+  return report;
 }
 
 }  // namespace quantd

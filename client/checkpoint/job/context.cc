@@ -19,6 +19,9 @@ namespace fs = std::filesystem;
 
 absl::Status JobContext::WillWrite(std::vector<NamedLocation> outputs) {
   outputs_ = std::move(outputs);
+  for (const NamedLocation& output : outputs_) {
+    if (!output.text.empty()) QD_RETURN_IF_ERROR(resources.reach.CheckWrite(output.text));
+  }
   return CheckApart(resources.files, outputs_);
 }
 
@@ -38,9 +41,11 @@ void JobContext::LeaveOutInputs(std::vector<NamedLocation> inputs, Model& model)
 }
 
 absl::Status JobContext::WillReadText(const ModelRun& run) const {
+  if (run.trust_remote_code) QD_RETURN_IF_ERROR(resources.reach.CheckOwnCode());
   const std::string& text = run.text;
   if (text.empty()) return absl::OkStatus();
   QD_RETURN_IF_ERROR(Location::ParsePath(text).status());
+  QD_RETURN_IF_ERROR(resources.reach.CheckInput(text));
   std::error_code ignored;
   const bool is_folder = fs::is_directory(text, ignored);
   QD_RETURN_IF_ERROR(CheckApart(std::array{NamedLocation{"--text", text, is_folder}}, outputs_));
@@ -89,13 +94,13 @@ absl::Status JobContext::CheckFilesOf(const Model& model, const std::string& rol
 
 absl::StatusOr<Model> JobContext::OpenOnHub(const Source& source) const {
   const HubModel hub{source.text, source.revision};
-  if (source.headers_only) return ReadOnHub(hub, observer);
+  if (source.headers_only) return ReadOnHub(hub, resources.reach.WithHubCache(), observer);
   if (source.before_fetch) QD_RETURN_IF_ERROR(source.before_fetch());
-  return FetchFromHub(hub, observer);
+  return FetchFromHub(hub, resources.reach.WithHubCache(), observer);
 }
 
 absl::StatusOr<Model> JobContext::OpenAt(const Location& location) const {
-  if (location.bucket().empty()) return Model::Open(location.shown());
+  if (location.bucket().empty()) return Model::Open(location.shown(), resources.reach);
   QD_ASSIGN_OR_RETURN(const auto store, resources.open_store(location.bucket()));
   const fs::path& key = location.path();
   const std::string lone = key.extension() == ".safetensors" ? key.filename() : "";
@@ -104,6 +109,7 @@ absl::StatusOr<Model> JobContext::OpenAt(const Location& location) const {
 }
 
 absl::StatusOr<Model> JobContext::OpenModel(const Source& source) const {
+  QD_RETURN_IF_ERROR(resources.reach.CheckInput(source.text));
   QD_ASSIGN_OR_RETURN(const Location location, Location::Parse(source.text));
   std::error_code error;
   const bool there = !location.bucket().empty() || fs::exists(source.text, error);
@@ -118,7 +124,13 @@ absl::StatusOr<Model> JobContext::OpenModel(const Source& source) const {
   // What is read on the Hub has no place that an output could reach.
   if (there || model.shards[0]->file.remote() == nullptr)
     QD_RETURN_IF_ERROR(CheckFilesOf(model, source.role));
-  if (!source.weights_only) QD_RETURN_IF_ERROR(model.side_fault);
+  if (!source.weights_only) {
+    QD_RETURN_IF_ERROR(model.side_fault);
+    // They are copied last, and a job should not do all its work first.
+    for (const auto& [name, mode] : model.side_files) {
+      if (resources.reach.is_limited()) QD_RETURN_IF_ERROR(model.directory->Open(name).status());
+    }
+  }
   QD_RETURN_IF_ERROR(GoOn(observer));
   return model;
 }
@@ -129,8 +141,12 @@ absl::StatusOr<std::unique_ptr<Output>> JobContext::OpenOutput(const std::string
   if (in_parts && !is_folder)
     return Invalid(destination, " is one file, and has no parts for --shard");
   QD_ASSIGN_OR_RETURN(const Location location, Location::Parse(destination));
+  QD_RETURN_IF_ERROR(resources.reach.CheckWrite(destination));
+  const bool in_place = location.bucket().empty() && !resources.reach.MayWriteBeside(location);
+  if (in_place && !is_folder) return ErrnoStatus(EISDIR, destination);
   const auto warn = [this](const std::string& warning) { observer.OnWarning(warning); };
-  return Output::Open(location, {is_folder, overwrite, in_parts, warn}, resources.open_store);
+  return Output::Open(location, {is_folder, overwrite, in_parts, warn, in_place},
+                      resources.open_store);
 }
 
 absl::StatusOr<std::vector<CastError>> JobContext::Measure(const Plan& plan) const {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/checkpoint/calibration/worker.h"
 #include "client/checkpoint/job/observer.h"
 #include "client/checkpoint/job/resources.h"
 #include "client/checkpoint/model/model.h"
@@ -13,12 +14,20 @@
 
 namespace quantd {
 
-struct ModelRun;
+class Journal;
 
 class JobContext {
  public:
-  JobContext(const Resources& resources, Observer& observer)
-      : resources(resources), observer(observer) {}
+  JobContext(const Resources& resources, Observer& observer, Journal& journal)
+      : resources(resources), observer(observer), journal(journal) {}
+
+  // From any spec that has the flags for running a model.
+  template <class Spec>
+  ModelRun RunOf(const Spec& spec) const {
+    return {spec.text(),        spec.split(),   spec.subset(),
+            spec.column(),      spec.tokens(),  spec.trust_remote_code(),
+            resources.cpu_only, resources.reach};
+  }
 
   // Names all that the command writes, before it opens anything. An input that one of them would
   // harm is then refused as it is opened.
@@ -54,6 +63,7 @@ class JobContext {
 
   const Resources& resources;
   Observer& observer;
+  Journal& journal;
 
  private:
   absl::StatusOr<Model> OpenOnHub(const Source& source) const;

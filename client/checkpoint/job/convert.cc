@@ -12,6 +12,7 @@
 #include "client/checkpoint/calibration/worker.h"
 #include "client/checkpoint/job/commands.h"
 #include "client/checkpoint/job/job_statistics.h"
+#include "client/checkpoint/job/journal.h"
 #include "client/checkpoint/job/summary.h"
 #include "client/checkpoint/quantize/card.h"
 #include "client/checkpoint/quantize/planner.h"
@@ -62,9 +63,9 @@ class Conversion {
     if (!file_size_.empty()) {
       QD_ASSIGN_OR_RETURN(max_file_bytes_, ParseSize("--max-file-bytes", file_size_));
     }
-    if (!report_.empty()) QD_RETURN_IF_ERROR(CheckReportPath(report_));
     QD_RETURN_IF_ERROR(
         job_.WillWrite({{"the output", summary_.destination}, {"--report", report_}}));
+    if (!report_.empty()) QD_RETURN_IF_ERROR(CheckReportPath(report_));
     source_.before_fetch = [&]() -> absl::Status {
       QD_RETURN_IF_ERROR(job_.resources.check_daemons());
       // What --overwrite may replace depends on the model's files.
@@ -111,10 +112,26 @@ class Conversion {
       };
       QD_RETURN_IF_ERROR(GoOn(job_.observer));
       const auto start = std::chrono::steady_clock::now();
-      QD_ASSIGN_OR_RETURN(summary_.written, WritePlan(summary_.plan, model_, summary_.part,
-                                                      *output_, resources, job_.observer));
-      summary_.seconds =
-          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+      const auto seconds = [&] {
+        return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+      };
+      const auto once_published = [&](const Written& written) {
+        Summary summary = summary_;
+        summary.written = written;
+        summary.written->complete = summary.written->published = true;
+        summary.seconds = seconds();
+        summary.WarnOfResults();
+        return Report{summary.AsJson(), summary.AsText()};
+      };
+      // Parts share their files, and know their own output when they are run again.
+      const std::optional<Milestones> milestones =
+          summary_.part ? std::nullopt
+                        : job_.journal.Follow(*output_, summary_.destination,
+                                              summary_.plan.is_folder, once_published, report_);
+      QD_ASSIGN_OR_RETURN(summary_.written,
+                          WritePlan(summary_.plan, model_, summary_.part, *output_, resources,
+                                    job_.observer, milestones));
+      summary_.seconds = seconds();
     }
     for (const std::string& warning : summary_.WarnOfResults()) job_.observer.OnWarning(warning);
     Report report{summary_.AsJson(), summary_.AsText()};
@@ -194,7 +211,7 @@ absl::StatusOr<Report> Run(const v1::QuantizeSpec& spec, JobContext& job) {
   QD_ASSIGN_OR_RETURN(const Target target, TargetFor(*model, asked));
   Summary& summary = conversion.summary();
   summary.target = &target;
-  QD_RETURN_IF_ERROR(job.WillReadText(ModelRun::Of(spec, false)));
+  QD_RETURN_IF_ERROR(job.WillReadText(job.RunOf(spec)));
   std::optional<Statistics> statistics;
   if (spec.has_statistics()) {
     QD_ASSIGN_OR_RETURN(Model file, job.OpenModel({"the statistics", spec.statistics()}));

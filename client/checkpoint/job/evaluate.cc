@@ -97,7 +97,7 @@ absl::StatusOr<Report> Run(const v1::EvaluateSpec& spec, JobContext& job) {
   QD_ASSIGN_OR_RETURN(const Loader engine, EngineOf(audience));
   if (std::ranges::count(audience.gpus, Generation::kAmd) > 0)
     return Invalid(NameOf(engine), " on AMD: its kernels have not been tried");
-  QD_RETURN_IF_ERROR(job.WillReadText(ModelRun::Of(spec, false)));
+  QD_RETURN_IF_ERROR(job.WillReadText(job.RunOf(spec)));
   QD_ASSIGN_OR_RETURN(const Model model, job.OpenModel({"the checkpoint", spec.checkpoint()}));
   Verdict verdict{engine};
   if (DeclaresQuantization(model)) {
@@ -116,8 +116,8 @@ absl::StatusOr<Report> Run(const v1::EvaluateSpec& spec, JobContext& job) {
   // The figures of the GPU that does worst, and those of each.
   Json worst, each;
   for (const std::optional<Server>& server : servers) {
-    QD_ASSIGN_OR_RETURN(const Json found, Evaluate(ModelRun::Of(spec, job.resources.cpu_only),
-                                                   model, original, server, job.observer));
+    QD_ASSIGN_OR_RETURN(const Json found,
+                        Evaluate(job.RunOf(spec), model, original, server, job.observer));
     if (worst.is_null() || Number(found["kl_divergence"]) > Number(worst["kl_divergence"]) ||
         found["kl_divergence"].is_null())
       worst = found;

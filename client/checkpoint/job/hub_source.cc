@@ -31,16 +31,16 @@ std::vector<std::string> GlobsOfLargeLeftOut(const Model& model) {
 
 }  // namespace
 
-absl::StatusOr<Model> ReadOnHub(const HubModel& hub, Observer& observer) {
+absl::StatusOr<Model> ReadOnHub(const HubModel& hub, const Reach& reach, Observer& observer) {
   absl::StatusOr<Model> model = OpenInPlace(hub, hub.Open());
   if (!absl::IsUnavailable(model.status())) return model;
   const absl::StatusOr<fs::path> cached =
       hub.FindInCache(GlobsOfLargeKinds(), [&] { return observer.ShouldStop(); });
   if (!cached.ok()) return model;
-  return Model::Open(*cached);
+  return Model::Open(*cached, reach);
 }
 
-absl::StatusOr<Model> FetchFromHub(const HubModel& hub, Observer& observer) {
+absl::StatusOr<Model> FetchFromHub(const HubModel& hub, const Reach& reach, Observer& observer) {
   const auto stop = [&] { return observer.ShouldStop(); };
   QD_RETURN_IF_ERROR(hub.CheckFetcher(stop));
   BeginStage(observer, v1::JobStage::KIND_FETCH, 0, hub.id);
@@ -48,7 +48,7 @@ absl::StatusOr<Model> FetchFromHub(const HubModel& hub, Observer& observer) {
   const absl::StatusOr<Model> there = OpenInPlace(hub, snapshot);
   if (there.ok()) {
     QD_ASSIGN_OR_RETURN(const fs::path folder, hub.Download(GlobsOfLargeLeftOut(*there), stop));
-    QD_ASSIGN_OR_RETURN(Model model, Model::Open(folder));
+    QD_ASSIGN_OR_RETURN(Model model, Model::Open(folder, reach));
     model.left_out.insert(there->left_out.begin(), there->left_out.end());
     return model;
   }
@@ -59,7 +59,7 @@ absl::StatusOr<Model> FetchFromHub(const HubModel& hub, Observer& observer) {
   if (!folder.ok() && (!snapshot.ok() || absl::IsUnavailable(there.status())))
     folder = hub.Download({}, stop);
   if (!folder.ok()) return there.status();
-  return Model::Open(*folder);
+  return Model::Open(*folder, reach);
 }
 
 }  // namespace quantd

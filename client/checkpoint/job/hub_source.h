@@ -9,9 +9,9 @@
 namespace quantd {
 
 // Reads its headers where they are, or in the cache if the Hub is out of reach.
-absl::StatusOr<Model> ReadOnHub(const HubModel& hub, Observer& observer);
+absl::StatusOr<Model> ReadOnHub(const HubModel& hub, const Reach& reach, Observer& observer);
 
 // Fetches it into the cache, without the large files that are no part of it.
-absl::StatusOr<Model> FetchFromHub(const HubModel& hub, Observer& observer);
+absl::StatusOr<Model> FetchFromHub(const HubModel& hub, const Reach& reach, Observer& observer);
 
 }  // namespace quantd

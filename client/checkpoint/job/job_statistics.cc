@@ -8,6 +8,7 @@
 #include "base/status_macros.h"
 #include "base/version.h"
 #include "client/checkpoint/calibration/worker.h"
+#include "client/checkpoint/job/journal.h"
 
 namespace quantd {
 namespace {
@@ -18,7 +19,7 @@ namespace fs = std::filesystem;
 constexpr int64_t kSampleBytes = 256 << 10;
 
 // Differs once the data does. No two runs have the same pipe.
-std::string StampOf(const fs::path& text) {
+std::string StampOfData(const fs::path& text) {
   std::set<std::string> stamps;
   const auto add = [&](const fs::path& path) {
     struct stat status{};
@@ -43,7 +44,7 @@ std::string StampOf(const fs::path& text) {
 
 // Of all that the statistics depend on, but for the weights and the config.
 absl::StatusOr<std::string> KeyOf(const ModelRun& run, const Model& model) {
-  Json all = {std::string(kVersion), run.AsJson(), StampOf(run.text)};
+  Json all = {std::string(kVersion), run.AsJson(), StampOfData(run.text)};
   for (const auto& [name, mode] : model.side_files) {
     QD_ASSIGN_OR_RETURN(const File file, model.directory->Open(name));
     QD_ASSIGN_OR_RETURN(const std::string digest, SampledDigest(file, kSampleBytes));
@@ -93,7 +94,7 @@ absl::StatusOr<Gathered> GatherStatistics(const v1::QuantizeSpec& spec, const Mo
                                           Output& output, const JobContext& job) {
   QD_RETURN_IF_ERROR(job.resources.check_daemons());
   QD_RETURN_IF_ERROR(output.CheckIdle());
-  const ModelRun run = ModelRun::Of(spec, job.resources.cpu_only);
+  const ModelRun run = job.RunOf(spec);
   QD_ASSIGN_OR_RETURN(const std::string key, KeyOf(run, model));
   absl::StatusOr<Statistics> kept = Reopen(output, key, model, job.observer);
   if (kept.ok()) return Gathered{*std::move(kept), /*resumed=*/true};
@@ -103,6 +104,7 @@ absl::StatusOr<Gathered> GatherStatistics(const v1::QuantizeSpec& spec, const Mo
   QD_ASSIGN_OR_RETURN(Model file, Model::Of(std::move(calibration.statistics)));
   const File& bytes = file.shards[0]->file;
   QD_ASSIGN_OR_RETURN(Statistics statistics, Statistics::Open(std::move(file), model));
+  QD_RETURN_IF_ERROR(job.journal.WillKeepStatistics(spec.destination()));
   QD_RETURN_IF_ERROR(output.KeepStatistics(bytes, [&] { return GoOn(job.observer); }));
   return Gathered{std::move(statistics)};
 }

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "base/location.h"
+#include "base/reach.h"
 #include "client/checkpoint/storage/store.h"
 #include "client/client.h"
 
@@ -25,6 +26,10 @@ struct Resources {
   bool cpu_only = false;
   // Files that these read, such as a token, which no output may replace.
   std::vector<NamedLocation> files;
+  Reach reach;
+  // Set for a job that is started again and again until it has ended, and whose user cannot clear
+  // up after it. It is a file of the job's own, in which each run leaves notes for the next.
+  std::filesystem::path journal;
 };
 
 }  // namespace quantd

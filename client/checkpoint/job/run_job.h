@@ -15,4 +15,9 @@ namespace quantd {
 absl::StatusOr<Report> RunJob(const v1::JobSpec& spec, const Resources& resources,
                               Observer& observer);
 
+// For a job with a journal that has failed or is cancelled, and is not to be run again. If some run
+// has published its output all the same, this gives the report. Otherwise it removes what the runs
+// have left at the destination, and fails with kNotFound.
+absl::StatusOr<Report> ConcludeJob(const Resources& resources, Observer& observer);
+
 }  // namespace quantd

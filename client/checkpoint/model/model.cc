@@ -1,5 +1,7 @@
 #include "client/checkpoint/model/model.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <cstring>
 #include <ranges>
@@ -42,10 +44,8 @@ absl::StatusOr<std::unique_ptr<Shard>> OpenShard(const Directory& directory,
   if (shard->file.remote() != nullptr) return shard;
   QD_ASSIGN_OR_RETURN(const struct stat status, shard->file.Stat());
   shard->modified_ns = ModifiedNs(status);
-  std::error_code error;
-  const fs::path real = fs::canonical(shard->file.path(), error);
-  if (error) return ErrnoStatus(error.value(), shard->file.path());
-  QD_ASSIGN_OR_RETURN(shard->file, File::OpenToRead(real));
+  QD_ASSIGN_OR_RETURN(const fs::path real, shard->file.RealPath());
+  QD_ASSIGN_OR_RETURN(shard->file, shard->file.Reopen(O_RDONLY, real));
   return shard;
 }
 
@@ -179,11 +179,11 @@ absl::StatusOr<std::vector<float>> SourceTensor::ReadFloats() const {
   return values;
 }
 
-absl::StatusOr<Model> Model::Open(const fs::path& path) {
+absl::StatusOr<Model> Model::Open(const fs::path& path, const Reach& reach) {
   std::error_code error;
   if (!fs::is_directory(path, error))
-    return Open(Directory::OnDisk(path.parent_path()), path.filename());
-  QD_ASSIGN_OR_RETURN(Model model, Open(Directory::OnDisk(path)));
+    return Open(Directory::OnDisk(path.parent_path(), reach), path.filename());
+  QD_ASSIGN_OR_RETURN(Model model, Open(Directory::OnDisk(path, reach)));
   if (std::string owner, name, commit; RE2::FullMatch(
           fs::canonical(path, error).native(),
           ".*/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})", &owner, &name, &commit))

@@ -95,7 +95,7 @@ struct Model {
 
   // `path` is a folder or one safetensors file. Every fault of the headers and the index is
   // reported at once, a line each.
-  static absl::StatusOr<Model> Open(const std::filesystem::path& path);
+  static absl::StatusOr<Model> Open(const std::filesystem::path& path, const Reach& reach = {});
   // The same for all of `directory`, or with `lone`, for its file of that name.
   static absl::StatusOr<Model> Open(std::shared_ptr<const Directory> directory,
                                     const std::string& lone = "");

@@ -30,7 +30,9 @@ absl::StatusOr<std::string> DigestOf(const fs::path& path) {
 class FolderOutput final : public Output {
  public:
   FolderOutput(const Location& destination, OutputOptions options)
-      : options_(std::move(options)), target_(destination), workspace_(target_.Hidden("")) {}
+      : options_(std::move(options)),
+        target_(destination, options_.in_place),
+        workspace_(target_.Hidden("")) {}
 
   absl::Status Check(const Manifest& outline) const override {
     absl::Status status = target_.Check(outline, options_);
@@ -166,6 +168,30 @@ class FolderOutput final : public Output {
   }
 
   void Discard(const Manifest& /*manifest*/) override { workspace_.Remove(); }
+
+  Json Stamps() const override {
+    Json stamps;
+    for (const Entry& entry : manifest_->weights)
+      stamps[entry.name] = StampOf(workspace_.output() / entry.name);
+    return stamps;
+  }
+
+  absl::StatusOr<bool> HasPublished(const Manifest& manifest, const Json& stamps) const override {
+    return !target_.IsFilling() && std::ranges::all_of(manifest.weights, [&](const Entry& entry) {
+      const std::string stamp =
+          StampOf(options_.is_folder ? target_.real() / entry.name : target_.real());
+      return !stamp.empty() && Member(stamps, entry.name) == stamp;
+    });
+  }
+
+  bool Clear(const Manifest& manifest) override {
+    std::error_code ignored;
+    if (target_.IsFilling() ||
+        (!fs::exists(target_.real(), ignored) && workspace_.HoldsReplaced(manifest.job)))
+      return false;
+    workspace_.RemoveIdle(manifest.job);
+    return true;
+  }
 
  private:
   // What the parts of a job leave beside their output, so that one that is run again knows it.

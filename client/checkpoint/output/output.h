@@ -23,6 +23,8 @@ struct OutputOptions {
   // Other processes do other parts of the same job, and the last to finish publishes it.
   bool in_parts = false;
   std::function<void(const std::string&)> warn = [](const std::string& /*warning*/) {};
+  // Nothing may be written beside the destination, which is a folder on disk.
+  bool in_place = false;
 };
 
 // A run calls Check; then Begin; then for each file Finished, or Start and Commit; and last Publish
@@ -82,6 +84,20 @@ class Output {
   virtual bool Abandon(bool rerun_may_help) = 0;
   // Removes this job's unfinished work, once IsPublished has said that nobody needs it.
   virtual void Discard(const Manifest& manifest) = 0;
+
+  // The rest is for a later run to see to one that was killed, without planning again. It has that
+  // run's manifest, less the means to open files.
+  //
+  // What tells this run's finished weights from any others. It is asked just before Publish.
+  virtual Json Stamps() const { return {}; }
+  // Whether the run that gave these stamps has published.
+  virtual absl::StatusOr<bool> HasPublished(const Manifest& manifest,
+                                            const Json& /*stamps*/) const {
+    return IsPublished(manifest);
+  }
+  // Removes that run's unfinished work, unless it had begun to replace the destination's files:
+  // only a rerun can mend those. Returns false then.
+  virtual bool Clear(const Manifest& manifest) = 0;
 };
 
 // The refusals that every kind of output words alike.

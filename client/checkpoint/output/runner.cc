@@ -53,7 +53,8 @@ class Runner {
     written.results.resize(plan.steps.size());
   }
 
-  absl::Status Run(const Resources& resources) {
+  absl::Status Run(const Resources& resources, const std::optional<Milestones>& milestones) {
+    if (milestones) QD_RETURN_IF_ERROR(milestones->begin(manifest_));
     QD_RETURN_IF_ERROR(output_.Begin(manifest_));
     const std::vector<size_t> own = part_.FilesOf(files_);
     QD_ASSIGN_OR_RETURN(const std::vector<size_t> waiting, Unfinished(own));
@@ -68,6 +69,7 @@ class Runner {
     if (!missing.empty()) return absl::OkStatus();
     BeginStage(observer_, v1::JobStage::KIND_PUBLISH);
     for (const auto& shard : source_.shards) QD_RETURN_IF_ERROR(shard->CheckUnchanged());
+    if (milestones) QD_RETURN_IF_ERROR(milestones->publish(written));
     QD_ASSIGN_OR_RETURN(written.published, output_.Publish([&] { return GoOn(observer_); }));
     written.complete = true;
     return absl::OkStatus();
@@ -166,16 +168,18 @@ class Runner {
 
 absl::StatusOr<Written> WritePlan(const Plan& plan, const Model& source,
                                   std::optional<JobPart> part, Output& output,
-                                  const Resources& resources, Observer& observer) {
+                                  const Resources& resources, Observer& observer,
+                                  const std::optional<Milestones>& milestones) {
   QD_ASSIGN_OR_RETURN(const Manifest manifest, Manifest::Of(plan, source));
   Runner runner(plan, source, manifest, part.value_or(JobPart{}), output, observer);
   Written& written = runner.written;
   // A part may be run again at any time.
   QD_ASSIGN_OR_RETURN(written.complete, part ? output.IsPublished(manifest) : false);
   if (!written.complete) {
-    absl::Status status = runner.Run(resources);
+    absl::Status status = runner.Run(resources, milestones);
     if (written.complete) return written;
     if (!status.ok() && observer.ShouldStop()) status = GoOn(observer);
+    if (milestones) return status;
     const bool kept = !status.ok() && output.Abandon(!IsSourceFault(status));
     // Another run of this job may have published it, and cleared up, at any point of that.
     written.complete =
@@ -192,19 +196,22 @@ absl::StatusOr<Written> WritePlan(const Plan& plan, const Model& source,
   return written;
 }
 
-absl::Status WriteCopy(const File& file, Output& output, Observer& observer) {
+absl::Status WriteCopy(const File& file, Output& output, Observer& observer,
+                       const std::optional<Milestones>& milestones) {
   const Manifest manifest = Manifest::OfLoneFile();
   const auto go_on = [&] { return GoOn(observer); };
   const auto write = [&]() -> absl::Status {
+    if (milestones) QD_RETURN_IF_ERROR(milestones->begin(manifest));
     QD_RETURN_IF_ERROR(output.Begin(manifest));
     QD_ASSIGN_OR_RETURN(const auto started, output.Start(manifest.weights[0]));
     QD_RETURN_IF_ERROR(CopyFile(file, *started, go_on));
     QD_RETURN_IF_ERROR(output.Commit(manifest.weights[0], *started, Json::array(), go_on));
+    if (milestones) QD_RETURN_IF_ERROR(milestones->publish({}));
     return output.Publish(go_on).status();
   };
   BeginStage(observer, v1::JobStage::KIND_PUBLISH);
   const absl::Status status = write();
-  if (!status.ok()) output.Abandon(/*rerun_may_help=*/false);
+  if (!status.ok() && !milestones) output.Abandon(/*rerun_may_help=*/false);
   return status;
 }
 

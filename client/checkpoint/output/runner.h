@@ -28,12 +28,21 @@ struct Written {
   std::string devices;
 };
 
-// A failure says what has become of the finished files.
+// For a caller that sees to a failed run's files itself. It is told before a run takes the
+// destination, and before it publishes.
+struct Milestones {
+  std::function<absl::Status(const Manifest&)> begin;
+  std::function<absl::Status(const Written&)> publish;
+};
+
+// With no `milestones`, a failure says what has become of the finished files.
 absl::StatusOr<Written> WritePlan(const Plan& plan, const Model& source,
                                   std::optional<JobPart> part, Output& output,
-                                  const Resources& resources, Observer& observer);
+                                  const Resources& resources, Observer& observer,
+                                  const std::optional<Milestones>& milestones);
 
 // Publishes a copy of `file`, where the output is one file.
-absl::Status WriteCopy(const File& file, Output& output, Observer& observer);
+absl::Status WriteCopy(const File& file, Output& output, Observer& observer,
+                       const std::optional<Milestones>& milestones);
 
 }  // namespace quantd

@@ -81,4 +81,17 @@ bool ObjectOutput::Abandon(bool /*rerun_may_help*/) {
   return false;
 }
 
+absl::StatusOr<bool> ObjectOutput::HasPublished(const Manifest& manifest,
+                                                const Json& /*stamps*/) const {
+  absl::StatusOr<ObjectInfo> there = store_->Head(key_);
+  if (absl::IsNotFound(there.status())) return false;
+  QD_RETURN_IF_ERROR(there.status());
+  return there->tags[StoreWorkspace::kFileTag] == manifest.weights.at(0).fingerprint;
+}
+
+bool ObjectOutput::Clear(const Manifest& /*manifest*/) {
+  AbortUploads(key_, [](const std::string& rest) { return rest.empty(); });
+  return true;
+}
+
 }  // namespace quantd

@@ -48,6 +48,8 @@ class ObjectOutput final : public OutputInStore {
   absl::StatusOr<bool> Publish(const std::function<absl::Status()>& go_on) override;
   bool Abandon(bool rerun_may_help) override;
   void Discard(const Manifest& /*manifest*/) override {}
+  absl::StatusOr<bool> HasPublished(const Manifest& manifest, const Json& stamps) const override;
+  bool Clear(const Manifest& manifest) override;
 
  private:
   // These are set once the file is staged.

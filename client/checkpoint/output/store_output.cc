@@ -67,6 +67,8 @@ class PrefixOutput final : public OutputInStore {
 
   void DropStatistics() override {
     store_->Delete(prefix_ + StoreWorkspace::kStatistics).IgnoreError();
+    AbortUploads(prefix_ + StoreWorkspace::kStatistics,
+                 [](const std::string& rest) { return rest.empty(); });
   }
 
   absl::StatusOr<bool> IsPublished(const Manifest& manifest) const override {
@@ -182,6 +184,17 @@ class PrefixOutput final : public OutputInStore {
       return manifest.Replaces(name) || name == StoreWorkspace::kStatistics;
     });
     workspace_.RemoveClaim().IgnoreError();
+  }
+
+  bool Clear(const Manifest& manifest) override {
+    const absl::StatusOr<std::optional<Claim>> claim = workspace_.ReadClaim();
+    const absl::StatusOr<Listing> visible = workspace_.ListVisible();
+    if (!claim.ok() || !visible.ok()) return false;
+    if (claim->has_value() && (*claim)->job == manifest.job && !visible->empty() &&
+        !visible->contains(std::string(kConfigName)))
+      return false;
+    Discard(manifest);
+    return true;
   }
 
  private:

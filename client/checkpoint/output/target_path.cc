@@ -28,11 +28,6 @@ fs::path NearestExisting(fs::path path) {
   return path;
 }
 
-absl::Status SyncFolder(const fs::path& path) {
-  QD_ASSIGN_OR_RETURN(const File folder, File::Open(path, O_RDONLY | O_DIRECTORY));
-  return folder.Sync();
-}
-
 std::vector<std::string> NamesOf(const Manifest& manifest) {
   std::vector<std::string> names;
   for (const auto* entries : {&manifest.weights, &manifest.others}) {
@@ -58,10 +53,10 @@ void NarrowMode(const fs::path& replaced, const fs::path& path) {
 
 }  // namespace
 
-TargetPath::TargetPath(Location destination) : destination_(std::move(destination)) {
+TargetPath::TargetPath(Location destination, bool in_place) : destination_(std::move(destination)) {
   std::error_code ignored;
   in_place_ = fs::is_directory(real(), ignored) &&
-              (IsMountPoint(real()) || access(real().parent_path().c_str(), W_OK) != 0);
+              (in_place || IsMountPoint(real()) || access(real().parent_path().c_str(), W_OK) != 0);
 }
 
 fs::path TargetPath::Hidden(std::string_view ending) const {
@@ -102,8 +97,7 @@ absl::Status TargetPath::CheckExisting(const Manifest& manifest,
     return Invalid(shown(), " is the current folder, which cannot be replaced; name a new one");
   if (!FindStranger([](const std::string& /*name*/) { return false; })) return absl::OkStatus();
   // A job that was cut off while it filled the folder may go on.
-  const bool filling = fs::exists(Hidden(".filling"));
-  if (!options.overwrite && !filling) return Occupied(destination_, options);
+  if (!options.overwrite && !IsFilling()) return Occupied(destination_, options);
   if (manifest.others.empty()) return absl::OkStatus();
   // The whole folder goes, so it may hold only the kinds of file that the new one will.
   const std::optional<std::string> stranger = FindStranger([&](const std::string& name) {
@@ -119,6 +113,11 @@ absl::Status TargetPath::Check(const Manifest& manifest, const OutputOptions& op
   return access(above.c_str(), W_OK) == 0 ? absl::OkStatus() : ErrnoStatus(errno, shown());
 } catch (const fs::filesystem_error& error) {
   return ErrnoStatus(error.code().value(), shown());
+}
+
+bool TargetPath::IsFilling() const {
+  std::error_code ignored;
+  return fs::exists(Hidden(".filling"), ignored);
 }
 
 absl::Status TargetPath::CheckRoom(int64_t bytes) const {

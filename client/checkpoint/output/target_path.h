@@ -11,7 +11,7 @@ namespace quantd {
 
 class TargetPath {
  public:
-  explicit TargetPath(Location destination);
+  TargetPath(Location destination, bool in_place);
 
   const Location& destination() const { return destination_; }
   const std::string& shown() const { return destination_.shown(); }
@@ -24,6 +24,8 @@ class TargetPath {
   // Refuses a path that is taken (an empty folder is not), or that cannot be written.
   absl::Status Check(const Manifest& manifest, const OutputOptions& options) const;
   absl::Status CheckRoom(int64_t bytes) const;
+  // Whether some run has begun to fill the folder in place, and has not finished.
+  bool IsFilling() const;
 
   // Moves the manifest's files there, from a folder that holds just those. They get no wider a mode
   // than what they replace had.

@@ -24,7 +24,7 @@ absl::Status Busy() { return absl::AbortedError("another quantctl is writing it"
 
 // False only if another process holds the lock. Some file systems have none.
 bool Lock(const fs::path& path, int operation, File& file) {
-  file = File::Open(path, O_RDWR | O_CREAT).value_or(File());
+  file = File::Open(path, O_RDWR | O_CREAT | O_NOFOLLOW).value_or(File());
   return flock(file.descriptor(), operation) == 0 || errno != EWOULDBLOCK;
 }
 
@@ -42,11 +42,20 @@ fs::path ReceiptPath(const fs::path& folder, const std::string& name) {
   return folder / "receipts" / (name + ".json");
 }
 
-// A file's size and time, which tell whether it has been changed or replaced.
-std::string Stamp(const fs::path& path) {
-  struct stat status{};
-  return stat(path.c_str(), &status) == 0 ? absl::StrCat(status.st_size, "@", ModifiedNs(status))
-                                          : "";
+// quantd makes none, and one would lead its writes elsewhere.
+bool HasLink(const fs::path& folder) {
+  std::error_code error;
+  if (fs::is_symlink(folder, error)) return true;
+  for (fs::recursive_directory_iterator entry(folder, error), end; entry != end;
+       entry.increment(error)) {
+    // What --overwrite has set aside may have some.
+    if (entry.depth() == 0 && entry->path().filename().native().starts_with("old-")) {
+      entry.disable_recursion_pending();
+    } else if (std::error_code ignored; entry->is_symlink(ignored)) {
+      return true;
+    }
+  }
+  return false;
 }
 
 std::optional<Receipt> FinishedIn(const fs::path& folder, const std::string& name,
@@ -55,7 +64,7 @@ std::optional<Receipt> FinishedIn(const fs::path& folder, const std::string& nam
       ParseJsonObject(ReadFile(ReceiptPath(folder, name), kMaxHeaderBytes).value_or(""))
           .value_or(Json());
   if (Member(json, "version") != kReceiptVersion || Member(json, "fingerprint") != fingerprint ||
-      Member(json, "file") != Stamp(folder / "output" / name))
+      Member(json, "file") != StampOf(folder / "output" / name))
     return std::nullopt;
   Receipt receipt{std::string(fingerprint), {}, Text(Member(json, "digest"))};
   receipt.results = Member(json, "steps");
@@ -84,6 +93,33 @@ bool RemoveWorkspace(const fs::path& folder) {
 
 }  // namespace
 
+std::string StampOf(const fs::path& path) {
+  struct stat status{};
+  return stat(path.c_str(), &status) == 0 ? absl::StrCat(status.st_size, "@", ModifiedNs(status))
+                                          : "";
+}
+
+std::vector<fs::path> Workspace::FoldersOf(std::string_view job) const {
+  std::vector<fs::path> folders = Others(false);
+  std::erase_if(folders, [&](const fs::path& one) {
+    return !one.native().ends_with(absl::StrCat("-", job));
+  });
+  return folders;
+}
+
+bool Workspace::HoldsReplaced(std::string_view job) const {
+  return std::ranges::any_of(FoldersOf(job),
+                             [](const fs::path& one) { return !Entries(one, "old-").empty(); });
+}
+
+void Workspace::RemoveIdle(std::string_view job) const {
+  for (const fs::path& folder : FoldersOf(job)) {
+    // NFS keeps an open file that is removed, and with it the folder.
+    if (File lock; !Lock(folder / "lock", LOCK_EX | LOCK_NB, lock)) continue;
+    RemoveWorkspace(folder);
+  }
+}
+
 absl::Status Workspace::CheckIdle() const {
   for (const fs::path& other : Others(false)) {
     if (File lock; !Lock(other / "lock", LOCK_EX | LOCK_NB, lock)) return Busy();
@@ -94,6 +130,10 @@ absl::Status Workspace::CheckIdle() const {
 absl::Status Workspace::Open(std::string_view job, bool shared, mode_t mode) {
   const fs::path folder = job_ = absl::StrCat(prefix_.native(), "-", kVersion, "-", job);
   shared_ = shared;
+  for (const fs::path& one : Entries(prefix_.parent_path(), prefix_.filename().native() + "-")) {
+    if (HasLink(one))
+      return Invalid(one.native(), " is or holds a link, which no job made; remove it");
+  }
   for (const fs::path& other : Others(shared)) {
     if (File lock; other != folder && !Lock(other / "lock", LOCK_EX | LOCK_NB, lock)) return Busy();
   }
@@ -112,7 +152,9 @@ absl::Status Workspace::Open(std::string_view job, bool shared, mode_t mode) {
 std::vector<fs::path> Workspace::Others(bool of_other_jobs) const {
   std::vector<fs::path> folders = Entries(prefix_.parent_path(), prefix_.filename().native() + "-");
   std::erase_if(folders, [&](const fs::path& other) {
-    return other == folder_ || (of_other_jobs && other.native().starts_with(job_));
+    std::error_code ignored;
+    return other == folder_ || fs::is_symlink(other, ignored) ||
+           (of_other_jobs && other.native().starts_with(job_));
   });
   return folders;
 }
@@ -157,7 +199,7 @@ absl::Status Workspace::Commit(const File& file, const std::string& name,
   QD_RETURN_IF_ERROR(Commit(file, name));
   const Json json = {{"version", kReceiptVersion},
                      {"fingerprint", receipt.fingerprint},
-                     {"file", Stamp(output() / name)},
+                     {"file", StampOf(output() / name)},
                      {"digest", receipt.digest},
                      {"steps", receipt.results}};
   return ReplaceFile(ReceiptPath(folder_, name), json.dump());

@@ -24,6 +24,10 @@ struct Receipt {
   std::string digest;
 };
 
+// A file's size and time, which tell whether it has been changed or replaced. Empty if it is not
+// there.
+std::string StampOf(const std::filesystem::path& path);
+
 // Thread-safe, but for Open, Claim and Remove.
 class Workspace {
  public:
@@ -35,6 +39,11 @@ class Workspace {
 
   // Refuses while any job runs for the destination. This one needs no Open either.
   absl::Status CheckIdle() const;
+
+  // Nor do these, which see to any release's workspace for `job`. The first says whether it holds a
+  // destination that was set aside, and the second removes it unless a run is at work there.
+  bool HoldsReplaced(std::string_view job) const;
+  void RemoveIdle(std::string_view job) const;
 
   // Refuses while another job runs for the same destination. With `shared`, other parts of this job
   // may use the folder at the same time.
@@ -77,6 +86,7 @@ class Workspace {
   // The other workspaces for this destination. With `of_other_jobs`, less those from which a part
   // of this job may be publishing.
   std::vector<std::filesystem::path> Others(bool of_other_jobs) const;
+  std::vector<std::filesystem::path> FoldersOf(std::string_view job) const;
 
   const std::filesystem::path prefix_;
   std::filesystem::path folder_;

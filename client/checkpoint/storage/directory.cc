@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "base/status_macros.h"
+
 namespace quantd {
 namespace {
 
@@ -10,9 +12,11 @@ namespace fs = std::filesystem;
 
 class DiskDirectory final : public Directory {
  public:
-  explicit DiskDirectory(fs::path path) : Directory(std::move(path)) {}
+  DiskDirectory(fs::path path, Reach reach)
+      : Directory(std::move(path)), reach_(std::move(reach)) {}
 
   absl::StatusOr<std::vector<Entry>> List(const fs::path& folder) const override try {
+    QD_RETURN_IF_ERROR(reach_.CheckRead((path() / folder).native()));
     const fs::path root = fs::canonical(path());
     std::vector<Entry> entries;
     for (const fs::directory_entry& found : fs::directory_iterator(path() / folder)) {
@@ -39,7 +43,7 @@ class DiskDirectory final : public Directory {
   }
 
   absl::StatusOr<File> Open(const fs::path& name) const override {
-    return File::OpenToRead(path() / name);
+    return reach_.OpenToRead(path() / name);
   }
 
  private:
@@ -48,6 +52,8 @@ class DiskDirectory final : public Directory {
     if (fs::is_directory(status)) return Entry::kFolder;
     return fs::is_regular_file(status) ? Entry::kFile : Entry::kOther;
   }
+
+  const Reach reach_;
 };
 
 class RemoteDirectory final : public Directory {
@@ -82,8 +88,8 @@ class RemoteDirectory final : public Directory {
 
 }  // namespace
 
-std::shared_ptr<const Directory> Directory::OnDisk(fs::path path) {
-  return std::make_shared<DiskDirectory>(std::move(path));
+std::shared_ptr<const Directory> Directory::OnDisk(fs::path path, Reach reach) {
+  return std::make_shared<DiskDirectory>(std::move(path), std::move(reach));
 }
 
 std::shared_ptr<const Directory> Directory::Of(

@@ -11,6 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "base/file.h"
+#include "base/reach.h"
 
 namespace quantd {
 
@@ -28,7 +29,8 @@ class Directory {
     std::filesystem::path target;
   };
 
-  static std::shared_ptr<const Directory> OnDisk(std::filesystem::path path);
+  // It lists and opens nothing that is out of `reach`.
+  static std::shared_ptr<const Directory> OnDisk(std::filesystem::path path, Reach reach);
   // Of files that are elsewhere, by their names. `address` is what messages call it.
   static std::shared_ptr<const Directory> Of(
       std::string address, std::map<std::string, std::shared_ptr<const Remote>> files);

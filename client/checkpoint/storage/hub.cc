@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "absl/strings/strip.h"
+#include "base/hub_names.h"
 #include "base/json.h"
 #include "base/program.h"
 #include "base/status_macros.h"
@@ -95,8 +96,7 @@ absl::StatusOr<fs::path> RunDownload(const HubModel& model, std::span<const std:
 // "models/lama" is a slip of the finger if there is a folder "models", and must not go to the Hub.
 bool LooksLikeHubId(const std::string& source) {
   std::error_code error;
-  return RE2::FullMatch(source, R"(\w[\w.-]*/\w[\w.-]*)") && !source.ends_with(".safetensors") &&
-         !fs::exists(fs::path(source).parent_path(), error) && !error;
+  return HasFormOfHubId(source) && !fs::exists(fs::path(source).parent_path(), error) && !error;
 }
 
 absl::StatusOr<HubModel::Snapshot> HubModel::Open() const {

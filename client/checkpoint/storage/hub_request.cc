@@ -5,6 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "base/hub_names.h"
 #include "base/program.h"
 #include "base/status_macros.h"
 #include "client/checkpoint/storage/certificates.h"
@@ -17,18 +18,13 @@ namespace {
 constexpr int kTries = 3;
 constexpr int64_t kMaxPageBytes = 64 << 20;
 
-std::string VariableOr(const char* name, const std::string& otherwise) {
-  const std::string value = Variable(name);
-  return value.empty() ? otherwise : value;
-}
-
 bool IsOn(const char* variable) { return RE2::FullMatch(Variable(variable), "(?i)1|on|yes|true"); }
 
 std::string Token() {
   if (IsOn("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return "";
   const std::string stored = ReadFile(HubTokenFile(), 1 << 16).value_or("");
-  return std::string(absl::StripAsciiWhitespace(
-      VariableOr("HF_TOKEN", VariableOr("HUGGING_FACE_HUB_TOKEN", stored))));
+  return std::string(
+      absl::StripAsciiWhitespace(Variable("HF_TOKEN", Variable("HUGGING_FACE_HUB_TOKEN", stored))));
 }
 
 // Takes the part of a body that was asked for, even from a mirror that ignores the range.
@@ -105,12 +101,6 @@ absl::StatusOr<HubReply> Get(const std::string& url, std::optional<Remote::Range
 
 }  // namespace
 
-std::string HubTokenFile() {
-  const std::string home = VariableOr(
-      "HF_HOME", VariableOr("XDG_CACHE_HOME", Variable("HOME") + "/.cache") + "/huggingface");
-  return VariableOr("HF_TOKEN_PATH", home + "/token");
-}
-
 std::string EscapedForUrl(std::string_view text) {
   const std::unique_ptr<char, void (*)(void*)> escaped(
       curl_easy_escape(nullptr, std::string(text).c_str(), 0), curl_free);
@@ -120,7 +110,7 @@ std::string EscapedForUrl(std::string_view text) {
 absl::StatusOr<HubReply> GetFromHub(std::initializer_list<std::string_view> parts,
                                     std::string_view suffix, std::optional<Remote::Range> range) {
   if (IsOn("HF_HUB_OFFLINE")) return absl::UnavailableError("HF_HUB_OFFLINE is set");
-  std::string url(absl::StripSuffix(VariableOr("HF_ENDPOINT", "https://huggingface.co"), "/"));
+  std::string url(absl::StripSuffix(Variable("HF_ENDPOINT", "https://huggingface.co"), "/"));
   for (const std::string_view part : parts) {
     for (const std::string_view name : absl::StrSplit(part, '/'))
       absl::StrAppend(&url, "/", EscapedForUrl(name));

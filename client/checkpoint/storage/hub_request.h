@@ -23,9 +23,6 @@ absl::StatusOr<HubReply> GetFromHub(std::initializer_list<std::string_view> part
                                     std::string_view suffix,
                                     std::optional<Remote::Range> range = std::nullopt);
 
-// Where `hf auth login` stores a token.
-std::string HubTokenFile();
-
 std::string EscapedForUrl(std::string_view text);
 
 }  // namespace quantd

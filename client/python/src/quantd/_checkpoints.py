@@ -2,16 +2,38 @@
 
 A keyword is the flag of that name, and any flag that is not spelled out here can be given so too.
 A list repeats its flag, and None leaves it out. `progress` is called with how much is done and the
-total, which start afresh for each stage of a job.
+total, which start afresh for each stage of a job. With `remote=True`, the job runs on the host of
+`server`, and its paths are that host's.
 """
 
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from quantd._run_spec import Progress, Report, run
+from quantd._errors import InvalidArgumentError
+from quantd._jobs import run_remotely
+from quantd._results import Progress, Report
+from quantd._run_spec import run_here
+from quantd._spec import spec_of
 
 Location = str | os.PathLike[str]
+
+# They say how to reach a daemon, and are no part of the job.
+_REACHING = "server devices tls_ca tls_cert tls_key tls_server_name token_file request_id"
+
+
+def _run(
+    command: str, keywords: dict[str, Any], progress: Progress | None, remote: bool | None
+) -> Report:
+    if progress is not None and not callable(progress):
+        raise InvalidArgumentError(f"progress must be a function, not {progress!r}")
+    if not isinstance(remote, bool | None):
+        raise InvalidArgumentError(f"remote must be True or False, not {remote!r}")
+    reaching = {name: keywords.pop(name, None) for name in _REACHING.split()}
+    reaching = {name: value for name, value in reaching.items() if value is not None}
+    if "request_id" in reaching and not remote:
+        raise InvalidArgumentError("request_id needs remote=True")
+    return (run_remotely if remote else run_here)(spec_of(command, keywords), reaching, progress)
 
 
 def quantize_checkpoint(
@@ -31,6 +53,7 @@ def quantize_checkpoint(
     revision: str | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
+    remote: bool = False,
     progress: Progress | None = None,
     **flags: Any,
 ) -> Report:
@@ -39,7 +62,9 @@ def quantize_checkpoint(
     flags |= {"dialect": dialect, "kv_cache": kv_cache, "loaders": loaders, "revision": revision}
     flags |= {"statistics": statistics, "calibrate": calibrate, "gpus": gpus}
     flags |= {"overwrite": overwrite, "dry_run": dry_run}
-    return run("quantize", flags | {"source": source, "destination": destination}, progress)
+    return _run(
+        "quantize", flags | {"source": source, "destination": destination}, progress, remote
+    )
 
 
 def dequantize_checkpoint(
@@ -48,12 +73,15 @@ def dequantize_checkpoint(
     *,
     dtype: str | None = None,
     overwrite: bool = False,
+    remote: bool = False,
     progress: Progress | None = None,
     **flags: Any,
 ) -> Report:
     """`quantctl dequantize`."""
     flags |= {"dtype": dtype, "overwrite": overwrite}
-    return run("dequantize", flags | {"source": source, "destination": destination}, progress)
+    return _run(
+        "dequantize", flags | {"source": source, "destination": destination}, progress, remote
+    )
 
 
 def verify_checkpoint(
@@ -62,12 +90,13 @@ def verify_checkpoint(
     against: Location | None = None,
     loaders: Sequence[str] = (),
     gpus: Sequence[str] = (),
+    remote: bool = False,
     progress: Progress | None = None,
     **flags: Any,
 ) -> Report:
     """`quantctl verify`. A fault raises InvalidArgumentError, whose `report` has them all."""
     flags |= {"checkpoint": checkpoint, "against": against, "loaders": loaders, "gpus": gpus}
-    return run("verify", flags, progress)
+    return _run("verify", flags, progress, remote)
 
 
 def calibrate(
@@ -80,6 +109,7 @@ def calibrate(
     tokens: int | None = None,
     trust_remote_code: bool = False,
     overwrite: bool = False,
+    remote: bool = False,
     progress: Progress | None = None,
     **flags: Any,
 ) -> Report:
@@ -87,7 +117,7 @@ def calibrate(
     flags |= {"text": text, "tokens": tokens, "trust_remote_code": trust_remote_code}
     flags |= {"split": split, "column": column}
     flags |= {"source": source, "statistics": statistics, "overwrite": overwrite}
-    return run("calibrate", flags, progress)
+    return _run("calibrate", flags, progress, remote)
 
 
 def evaluate(
@@ -101,6 +131,7 @@ def evaluate(
     max_kl: float | None = None,
     gpus: Sequence[str] = (),
     trust_remote_code: bool = False,
+    remote: bool = False,
     progress: Progress | None = None,
     **flags: Any,
 ) -> Report:
@@ -108,4 +139,4 @@ def evaluate(
     flags |= {"text": text, "tokens": tokens, "trust_remote_code": trust_remote_code}
     flags |= {"split": split, "column": column}
     flags |= {"checkpoint": checkpoint, "against": against, "max_kl": max_kl, "gpus": gpus}
-    return run("evaluate", flags, progress)
+    return _run("evaluate", flags, progress, remote)

@@ -9,11 +9,12 @@ from typing import Any
 from quantd import _arrays, _benchmark
 from quantd._arrays import Array
 from quantd._copied import CopiedTransport
-from quantd._credentials import Credentials, PathName
+from quantd._credentials import Credentials, PathName, default_address
 from quantd._cuda import NoIpcError
 from quantd._errors import CopyWarning, Error, InvalidArgumentError
 from quantd._ipc import IpcTransport
 from quantd._job import Job
+from quantd._jobs import Jobs
 from quantd._layout import ORIENTATIONS, SCALE_LAYOUTS, SCALE_ROUNDINGS, Layout
 from quantd._private import PrivateDaemon
 from quantd._quantized import Quantized, Statistics, index_of, result_shape
@@ -60,7 +61,7 @@ class Client:
         tls_server_name: str | None = None,
         token_file: PathName = None,
     ) -> None:
-        address = address or os.environ.get("QUANTD_SERVER") or "127.0.0.1:7470"
+        address = address or default_address()
         credentials = Credentials(tls_ca, tls_cert, tls_key, tls_server_name, token_file)
         self._channels = Channels(address, _CONNECTIONS, credentials)
         self._info = self._channels.info()
@@ -100,6 +101,12 @@ class Client:
         """The daemon's GetInfoResponse: its version, devices, formats and limits."""
         self._refuse_if_forked()
         return self._channels.info()
+
+    @property
+    def jobs(self) -> Jobs:
+        """Submits, lists, waits for and cancels checkpoint jobs on the daemon's host."""
+        self._refuse_if_forked()
+        return Jobs(self._channels)
 
     def quantize(
         self,

@@ -14,6 +14,10 @@ from quantd._errors import InvalidArgumentError
 PathName = str | os.PathLike[str] | None
 
 
+def default_address() -> str:
+    return os.environ.get("QUANTD_SERVER") or "127.0.0.1:7470"
+
+
 def _is_loopback(address: str) -> bool:
     host = address.rpartition(":")[0].strip("[]")
     try:

@@ -63,6 +63,16 @@ def _set(command: Message, field: Any, value: object) -> None:
         setattr(command, name, number)
 
 
+def arguments_of(name: str) -> list[str]:
+    """The names of a command's arguments, in their order."""
+    commands = pb.JobSpec.DESCRIPTOR.fields_by_name
+    if name not in commands:
+        raise _refusal("the command", name, f"one of {', '.join(commands)}")
+    blank = getattr(pb.JobSpec(), name)
+    fields = commands[name].message_type.fields
+    return [one.name for one in fields if not one.has_presence and getattr(blank, one.name) == ""]
+
+
 def spec_of(name: str, keywords: Mapping[str, object]) -> Message:
     """None stands for a keyword that is not given."""
     spec = pb.JobSpec()

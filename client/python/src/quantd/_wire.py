@@ -41,6 +41,8 @@ _OPTIONS = [
     ("grpc.keepalive_timeout_ms", 1000 * _policy.PING_TIMEOUT_SECONDS),
     ("grpc.http2.ping_timeout_ms", 1000 * _policy.PING_TIMEOUT_SECONDS),
     ("grpc.http2.max_pings_without_data", 0),
+    # The default lets the pause between tries to connect grow to two minutes.
+    ("grpc.max_reconnect_backoff_ms", 2000),
 ]
 
 Metadata = list[tuple[str, str]]
@@ -71,10 +73,12 @@ class Channels:
         names = [("quantd-request-id", _new_id()), ("quantd-connection", f"{self._name}-{slot}")]
         return names + self._credentials.metadata(self.address)
 
-    def method(self, name: str, kind: str = "unary_unary", slot: int = 0) -> Any:
+    def method(
+        self, name: str, kind: str = "unary_unary", slot: int = 0, service: str = "QuantService"
+    ) -> Any:
         if (name, slot) not in self._methods:
             self._methods[name, slot] = getattr(self._channels[slot], kind)(
-                f"/quantd.v1.QuantService/{name}",
+                f"/quantd.v1.{service}/{name}",
                 request_serializer=getattr(pb, f"{name}Request").SerializeToString,
                 response_deserializer=getattr(pb, f"{name}Response").FromString,
             )

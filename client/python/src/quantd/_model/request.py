@@ -30,6 +30,9 @@ class Request:
     tokens: int = 0
     trust_remote_code: bool = False
     on_cpu: bool = False
+    # What base/reach.h allows a job on a daemon's host. None for any other.
+    reach: dict[str, Any] | None = None
+    hub_token_file: str = ""
     # To calibrate: the file to write, and quantctl's part of its metadata.
     statistics: str = ""
     about: dict[str, Any] = field(default_factory=dict)

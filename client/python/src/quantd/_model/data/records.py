@@ -6,10 +6,12 @@ import io
 import json
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from quantd._errors import InvalidArgumentError
+from quantd._model import confinement
 
 Message = dict[str, Any]
 
@@ -130,6 +132,7 @@ def _image(value: Any, file: str) -> Any:
         return value
     value = value.removeprefix("file://")
     beside = os.path.join(os.path.dirname(file.rpartition("::")[2]), value)
+    confinement.check(value if "://" in value else beside)
     if "://" in beside:
         from datasets.utils.file_utils import xopen
 
@@ -205,6 +208,14 @@ def _messages(fields: dict[str, Any], column: str, named: bool) -> list[Message]
     return earlier + (answer if answer and answer[0]["role"] != "assistant" else messages + answer)
 
 
+def _sources_of(part: dict[str, Any]) -> Iterator[str]:
+    """The paths and addresses that a processor would open."""
+    for key in part.keys() & {*_IMAGE_KEYS, "video", "audio"}:
+        for one in part[key] if isinstance(part[key], list) else [part[key]]:
+            if isinstance(one, str) and (key != "base64" or "://" in one or os.path.isfile(one)):
+                yield one
+
+
 def _images_of(fields: dict[str, Any]) -> list[Any]:
     found = {name: value for name in _IMAGES if (value := fields.get(name))}
     if not _IMAGE_NAME.search(str(found.get("file_name"))):
@@ -246,4 +257,7 @@ def chat_of(fields: dict[str, Any], column: str, named: bool, file: str) -> Chat
         chat.options["documents"] = _parsed(documents)
     chat.options |= _parsed(fields.get("chat_template_kwargs") or {})
     _place_images(chat, _images_of(fields), file)
+    for part in chat.media():
+        for source in _sources_of(part):
+            confinement.check(source)
     return chat

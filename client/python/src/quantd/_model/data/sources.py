@@ -12,6 +12,7 @@ import datasets
 import huggingface_hub
 
 from quantd._errors import Error, InvalidArgumentError
+from quantd._model import confinement
 from quantd._model.data import files, folders
 from quantd._model.request import Request, cause_of, refusing
 
@@ -79,6 +80,7 @@ def _rows_of_files(
 ) -> Iterator[files.Row]:
     for name in names:
         shown = os.path.join(request.text, os.path.basename(name))
+        confinement.check(address(name))
         yield from files.rows_of_file(address(name), shown, request.work)
 
 
@@ -91,6 +93,8 @@ def _open_repository(request: Request, splits: Sequence[str], on_hub: bool) -> S
     builder = _hub_builder(request) if on_hub else _builder(request, os.path.abspath(request.text))
     split = _split_of(request, [str(name) for name in builder.config.data_files], splits)
     every = list(builder.config.data_files[split])
+    for address in every:
+        confinement.check(address)
     some = _few_enough(every) if on_hub else every
     facts: dict[str, Any] = {"split": split, "files": len(every), "files_read": len(some)}
     if builder.config.name != "default":
@@ -118,6 +122,8 @@ def _open_files(
 
 def _describes_its_files(folder: str) -> bool:
     card = Path(folder, "README.md")
+    if os.path.isdir(folder):
+        confinement.check(str(card))
     return card.is_file() and b"\nconfigs:" in card.read_bytes()
 
 
@@ -138,4 +144,5 @@ def open_source(request: Request, splits: Sequence[str]) -> Source:
             with zipfile.ZipFile(path) as archive:
                 names = [one.filename for one in archive.infolist() if not one.is_dir()]
             return _open_files(request, splits, names, lambda name: f"zip://{name}::{path}")
+    confinement.check(path)
     return Source(files.rows_of_file(path, request.text, request.work))

@@ -1,0 +1,39 @@
+// What becomes of a job's record as things happen to it. These touch no disk and start nothing.
+#pragma once
+
+#include <chrono>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "record.pb.h"
+#include "server/jobs/process.h"
+
+namespace quantd {
+
+inline constexpr int kMostCrashes = 5, kMostDaemonCrashes = 10;
+
+// The time now, and the seconds since such a time.
+std::string Timestamp();
+double SecondsSince(const std::string& timestamp);
+
+v1::JobResult ResultOf(const absl::Status& status);
+
+// Adds it to the record's events. A warning that an earlier try gave is not added again.
+void AddEvent(const v1::JobEvent& event, JobRecord& record);
+
+void BeginTry(JobRecord& record);
+// For a try that nobody stopped. Gives the job a verdict, unless another try may do better: the
+// result is then how long to wait for that.
+std::chrono::milliseconds Judge(TryEnd end, JobRecord& record);
+// For a job that was running when the daemon died.
+void BlameForDaemonsCrash(JobRecord& record);
+// It may be what makes the daemon crash, and then must not take other jobs with it.
+bool MustRunAlone(const JobRecord& record);
+void Requeue(JobRecord& record);
+// Takes the verdict out of the record, which keeps only its code and its message.
+v1::JobResult End(JobRecord& record);
+
+// Whether `later` names a place that `earlier` writes, or writes one that it names.
+bool MustWaitFor(const v1::JobSpec& later, const v1::JobSpec& earlier);
+
+}  // namespace quantd
