@@ -7,8 +7,10 @@ services:
       context: ../dist
       dockerfile: ../deploy/Dockerfile
     # There is no TLS here, so publish this port on loopback only.
-    command: [quantd, --listen=0.0.0.0:7470, --metrics-listen=0.0.0.0:7471, --insecure]
+    command: [quantd, --listen=0.0.0.0:7470, --metrics-listen=0.0.0.0:7471, --insecure, --state-dir=/var/lib/quantd]
     ports: ["127.0.0.1:7470:7470"]
+    # For jobs, mount a folder of models too, and add its --data-root to the command.
+    volumes: ["jobs:/var/lib/quantd"]
     read_only: true
     cap_drop: [ALL]
     restart: unless-stopped
@@ -34,4 +36,5 @@ services:
     restart: unless-stopped
 
 volumes:
+  jobs:
   prometheus:

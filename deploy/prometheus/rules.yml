@@ -84,3 +84,21 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} is at its --max-queued-bytes, and turns calls away."
+
+      - alert: QuantdJobStuck
+        # A fetch from the Hub shows no progress until it is over.
+        expr: |
+          quantd_job_stalled_seconds{stage!="fetch"} > 1800
+            or quantd_job_stalled_seconds{stage="fetch"} > 6 * 3600
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            A job on {{ $labels.instance }} has made no progress in its {{ $labels.stage }} stage
+            for {{ $value | humanizeDuration }}.
+
+      - alert: QuantdJobsNotStored
+        expr: quantd_job_unstored > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot write to its --state-dir."

@@ -124,3 +124,31 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: "a is at its --max-queued-bytes, and turns calls away."}
+
+  - name: a job that stands still is stuck, and one that goes on or fetches is not
+    interval: 1m
+    input_series:
+      - {series: 'quantd_job_stalled_seconds{instance="a", stage="write"}', values: 0+60x400}
+      - {series: 'quantd_job_stalled_seconds{instance="b", stage="calibrate"}', values: 90x400}
+      - {series: 'quantd_job_stalled_seconds{instance="c", stage="fetch"}', values: 0+60x400}
+      - {series: 'quantd_job_unstored{instance="a"}', values: 0 1 1 0x20}
+      - {series: 'quantd_job_unstored{instance="b"}', values: 1x20}
+    alert_rule_test:
+      - {alertname: QuantdJobStuck, eval_time: 30m, exp_alerts: []}
+      - alertname: QuantdJobStuck
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, stage: write}
+            exp_annotations: {summary: A job on a has made no progress in its write stage for 31m 0s.}
+      - alertname: QuantdJobStuck
+        eval_time: 361m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, stage: write}
+            exp_annotations: {summary: A job on a has made no progress in its write stage for 6h 1m 0s.}
+          - exp_labels: {severity: warning, instance: c, stage: fetch}
+            exp_annotations: {summary: A job on c has made no progress in its fetch stage for 6h 1m 0s.}
+      - alertname: QuantdJobsNotStored
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: b}
+            exp_annotations: {summary: b cannot write to its --state-dir.}

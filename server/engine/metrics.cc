@@ -59,8 +59,8 @@ Metrics::Metrics(int64_t budget_bytes)
     transfers_[i++] = {&transfers.Add({{"transport", transport}, {"direction", "in"}}),
                        &transfers.Add({{"transport", transport}, {"direction", "out"}})};
   }
-  for (const char* rpc :
-       {"GetInfo", "Quantize", "Dequantize", "Amax", "Lease", "Benchmark", "Probe"})
+  for (const char* rpc : {"GetInfo", "Quantize", "Dequantize", "Amax", "Lease", "Benchmark",
+                          "Probe", "SubmitJob", "GetJob", "ListJobs", "WatchJob", "CancelJob"})
     requests_.Add({{"rpc", rpc}, {"code", "OK"}});
 }
 

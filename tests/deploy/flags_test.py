@@ -31,6 +31,7 @@ def containers(tree):
 def test_the_chart():
     values = "image.repository=q,profile=shared,storage.claim=c,sweep.enabled=true,sweep.baseline=b"
     values += ",quantize.source=a,quantize.destination=b"
+    values += ",jobs.hostPath=/j,jobs.allowHub=true,jobs.allowBuckets={s3://b/p:ro},jobs.secret=s"
     text = run(tool("helm"), "template", CHART, f"--set={values}").stdout
     found = [one for document in yaml.safe_load_all(text) for one in containers(document)]
     assert len(found) == 3

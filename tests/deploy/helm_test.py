@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -42,17 +43,19 @@ def release(cluster):
         "dedicated.gpus": 8,
         "daemon.devices": "cpu:2",
         "storage.claim": "models",
+        "jobs.claim": "state",
         "monitoring": {"enabled": True, "rules": RULES, "labels": {"team": "gpu"}},
         "sweep.enabled": True,
         "sweep.extraArgs": ["--kernels=mxfp8", "--M=64", "--K=256", "--no-rotating-buffer"],
     }
     installed = Release(cluster, "dedicated", "restricted", values)
     room = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
-    volume = room | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": "/models"}}
     claim = room | {"resources": {"requests": {"storage": "1Gi"}}}
-    metadata = {"name": "models", "namespace": "dedicated"}
-    for kind, spec in {"PersistentVolume": volume, "PersistentVolumeClaim": claim}.items():
-        cluster.create({"apiVersion": "v1", "kind": kind, "metadata": metadata, "spec": spec})
+    for name in ("models", "state"):
+        volume = room | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": f"/{name}"}}
+        metadata = {"name": name, "namespace": "dedicated"}
+        for kind, spec in {"PersistentVolume": volume, "PersistentVolumeClaim": claim}.items():
+            cluster.create({"apiVersion": "v1", "kind": kind, "metadata": metadata, "spec": spec})
     return installed
 
 
@@ -144,6 +147,19 @@ def test_the_daemon_admits_only_a_client_with_a_certificate(addresses, folder):
     assert refused.returncode == 1 and f"cannot reach a daemon at {info[3]}" in refused.stderr
 
 
+def test_a_daemon_runs_a_remote_job_and_stores_it_under_its_nodes_name(
+    addresses, folder, checkpoint
+):
+    name, tls = "test-quantd.dedicated.svc", folder / "test-quantd-server-tls"
+    client = ["--server", addresses[f"{name}:7470"], f"--tls-server-name={name}", "--remote"]
+    client += [f"--tls-ca={tls}/ca.crt", f"--tls-cert={tls}/tls.crt", f"--tls-key={tls}/tls.key"]
+    source = shutil.copytree(checkpoint.source, folder / "data/source")
+    run(QUANTCTL, "quantize", source, folder / "data/remote", *checkpoint.flags, *client)
+    assert read_files(folder / "data/remote") == checkpoint.expected
+    (record,) = folder.glob("state/*/jobs/*/job.json")
+    assert record.parents[2].name in GPU_NODES
+
+
 def test_the_sweep_reaches_every_device_and_leaves_its_reports(release, addresses, folder):
     release.kubectl("create", "job", "now", "--from=cronjob/test-quantd-sweep")
     (pod,) = release.pods("sweep", 1)
@@ -197,11 +213,14 @@ def test_wrong_input_fails_the_job_with_no_retry(release, addresses, folder):
 
 def test_shared_daemons_request_no_gpu_and_serve_a_socket(cluster):
     values = {"profile": "shared", "shared.hostNamespaces": True, "daemon.devices": "cpu"}
+    values["jobs.hostPath"] = "/var/lib/quantd"
     release = Release(cluster, "shared", "privileged", values)
     spec = release.pods("daemon", len(GPU_NODES))[0]["spec"]
     (container,) = spec["containers"]
     assert "nvidia.com/gpu" not in container["resources"]["requests"] and spec["hostIPC"]
-    assert container["env"] == [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]
+    assert container["env"][0] == {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}
+    owned = [one["command"][-1] for one in spec["initContainers"]]
+    assert owned == ["/run/quantd", "/var/lib/quantd"]
     with tempfile.TemporaryDirectory(dir="/tmp") as name, Servers(Path(name)) as servers:
         start_daemon(release, servers, name)
         info = run(QUANTCTL, "info", "--json", f"--server=unix:{name}/socket/quantd.sock").stdout
@@ -226,6 +245,8 @@ def test_secrets_of_your_own_replace_the_generated_ones():
     [
         ("image.repository=", "image.repository"),
         ("profile=both", "dedicated or shared"),
+        ("jobs.allowHub=true", "jobs.claim or jobs.hostPath"),
+        ("jobs.claim=a,storage.claim=a", "nor be storage.claim"),
         ("tls.serverSecret=a", "tls.clientSecret"),
         ("quantize.source=a,quantize.destination=b", "storage.claim"),
         ("quantize.source=s3://a/b,quantize.destination=/data/b", "storage.claim"),

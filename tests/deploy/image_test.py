@@ -4,9 +4,11 @@ import json
 import os
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 from tests.deploy.servers import DEPLOY, debian_environment, need_namespaces, run, tool
+from tests.support.models import read_files
 from tests.support.programs import QUANTCTL, QUANTD, ROOT, program
 
 GLIBC = ["libc.so.6", "libm.so.6", "libdl.so.2", "librt.so.1", "libpthread.so.0", "libresolv.so.2"]
@@ -31,7 +33,7 @@ def base(folder):
     return folder
 
 
-def test_the_image_runs_both_programs_as_a_plain_user(tmp_path):
+def test_the_image_runs_both_programs_and_a_job_as_a_plain_user(tmp_path, checkpoint):
     environment = debian_environment() | {"BUILDAH_ISOLATION": "chroot"}
     need_namespaces()
     policy = tmp_path / "policy.json"
@@ -50,9 +52,23 @@ def test_the_image_runs_both_programs_as_a_plain_user(tmp_path):
     listening = {f"{port}/tcp" for port in re.findall(r":(\d+)\b", " ".join(config["Cmd"]))}
     assert listening == config["ExposedPorts"].keys()
 
+    assert "--state-dir=/var/lib/quantd" in config["Cmd"] and "/var/lib/quantd" in config["Volumes"]
+
     root = buildah("mount", buildah("from", *local, "localhost/quantd"))
     enter = f"mount --rbind /dev {root}/dev && mount --rbind /proc {root}/proc && exec "
-    enter += f"{tool('chroot')} --userspec={config['User']} {root} quantctl info --json"
+    enter += f"{tool('chroot')} --userspec={config['User']} {root} "
     variables = dict(one.split("=", 1) for one in config["Env"])
-    info = run(tool("unshare"), "--mount", "sh", "-c", enter, env=variables).stdout
+    info = run(
+        tool("unshare"), "--mount", "sh", "-c", enter + "quantctl info --json", env=variables
+    ).stdout
     assert json.loads(info)[0]["devices"]
+
+    shutil.copytree(checkpoint.source, f"{root}/tmp/in")
+    flags = "--listen=127.0.0.1:0 --metrics-listen=off --insecure --stop-with-stdin"
+    daemon = f"{enter} quantd {flags} --state-dir=/var/lib/quantd --data-root=/tmp"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": variables}
+    with subprocess.Popen([tool("unshare"), "--mount", "sh", "-c", daemon], **pipes) as process:
+        server = re.search(r"listen=(\S+)", process.stdout.readline())[1]
+        job = "quantize", "/tmp/in", "/tmp/out", *checkpoint.flags
+        run(QUANTCTL, *job, "--remote", f"--server={server}")
+    assert read_files(Path(root, "tmp/out")) == checkpoint.expected

@@ -14,6 +14,8 @@ PROGRAMS = {"quantd": QUANTD, "quantctl": QUANTCTL}
 def _value(variable, pod):
     if "value" in variable:
         return variable["value"]
+    if variable["valueFrom"]["fieldRef"]["fieldPath"] == "spec.nodeName":
+        return pod["spec"]["nodeName"]
     path = variable["valueFrom"]["fieldRef"]["fieldPath"]
     field, key = re.fullmatch(r"metadata\.(\w+)(?:\['(.*)'\])?", path).groups()
     return pod["metadata"][field][key] if key else pod["metadata"][field]

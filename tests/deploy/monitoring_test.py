@@ -8,12 +8,14 @@ from collections import Counter
 import pytest
 import yaml
 from pytest import approx
+from safetensors.torch import save_file
 
 from tests.deploy import load
 from tests.deploy.dashboard import PANELS
 from tests.deploy.prometheus import Prometheus
 from tests.deploy.servers import DEPLOY, Servers, debian, run
-from tests.support.programs import Daemon, on_test_devices, quantctl_json
+from tests.support.models import weight
+from tests.support.programs import Daemon, on_test_devices, quantctl, quantctl_json
 
 RULES = DEPLOY / "prometheus/rules.yml"
 MXFP8, MXFP4 = load.NARROW
@@ -54,6 +56,11 @@ class Watched:
             self.longest = max(
                 self.longest, *(load.cast(daemon, folder, n) for n in casts.elements())
             )
+        # A dry run casts nothing.
+        job = "cast", folder / "job.safetensors", folder / "out", "--format=mxfp8", "--dry-run"
+        for code in (2, 0, 0):
+            quantctl(*job, "--remote", "--server", daemons[0].unix, code=code)
+            save_file({"weight": weight(32, 32)}, job[1])
         self.seconds = self._kernels("seconds") - seconds
         self.launches = self._kernels("launches") - launches
 
@@ -94,8 +101,9 @@ class Watched:
 @pytest.fixture(scope="module")
 def watched(tmp_path_factory):
     folder = tmp_path_factory.mktemp("monitoring")
+    jobs = f"--state-dir={folder}/state", f"--data-root={folder}"
     with (
-        Daemon("--devices=cpu:2", f"--max-queued-bytes={BUDGETS[0]}") as first,
+        Daemon("--devices=cpu:2", f"--max-queued-bytes={BUDGETS[0]}", *jobs) as first,
         Daemon("--devices=cpu:2", f"--max-queued-bytes={BUDGETS[1]}") as second,
         Servers(folder) as servers,
     ):
@@ -146,7 +154,12 @@ def test_rate_panels_add_up_to_the_load(watched):
     expected = {
         "Kernel traffic": {f"quantize {name}": n * load.moved(name) for name, n in casts.items()},
         "Launches by size": {"small": count},
-        "Calls": {"GetInfo": count, "Quantize": count + REFUSED_CALLS + 1},
+        "Calls": {
+            "GetInfo": count + 3,
+            "Quantize": count + REFUSED_CALLS + 1,
+            "SubmitJob": 3,
+            "WatchJob": 3,
+        },
         "Failures": {"calls NOT_FOUND": REFUSED_CALLS, "items INVALID_ARGUMENT": FAILED_ITEMS},
         "Transfers": {"message in": count * load.WIDE, "message out": narrow},
     }
@@ -197,6 +210,14 @@ def test_queue_latency_and_memory_panels(watched):
     assert watched.panel("Memory") == memory
     for title in ("CUDA IPC regions", "CUDA IPC memory"):
         assert watched.panel(title) == dict.fromkeys(watched.instances, 0)
+
+
+def test_job_panels(watched):
+    assert watched.panel("Jobs now") == {"running": 0, "queued": 0, "slots": 2}
+    ended = {"done": 2, "failed": 1, "cancelled": 0, "crashes": 0}
+    assert watched.panel("Jobs ended") == approx(ended, rel=STRETCH)
+    assert 0 < watched.panel("Job time")["running"] < watched.end - watched.start
+    assert watched.panel("Time with no progress") == {watched.instances[0]: 0}
 
 
 def test_an_idle_fleet_gives_gaps_and_never_nan(watched):

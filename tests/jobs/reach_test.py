@@ -57,7 +57,7 @@ def site(tmp_path_factory, llama):
 
 @pytest.fixture
 def at(site):
-    """A folder in the root, with a `model`, and links `out` and `ro` to the outside and the lock."""
+    """A folder in the root, with a `model`. Its link `out` leads outside, and `ro` is read-only."""
     folder = site.root / str(len(os.listdir(site.root)))
     small_model(folder / "model")
     (folder / "out").symlink_to(site.outside)

@@ -2,8 +2,9 @@
 
     python3 -m tests.performance.remote [--layers 32] [--folder /dev/shm] [--calibrate]
 
-The model is that of checkpoint.py. One daemon serves both jobs, in turn, and each time is the median
-of five. The daemon's state is under $TMPDIR. A small cast is of 8 x 4096 values, one a millisecond.
+The model is that of checkpoint.py. One daemon serves both jobs, in turn, and each time is the
+median of five. The daemon's state is under $TMPDIR. A small cast is of 8 x 4096 values, and one is
+sent each millisecond.
 """
 
 import argparse

@@ -52,6 +52,21 @@ storage:
   # A ReadWriteMany claim, at /data in every pod. It is the daemon's --data-root.
   claim: ""
 
+# Jobs that clients submit to a daemon, with --remote. They are on if claim or hostPath is set, and
+# each node's state is in a folder of that node's name there.
+jobs:
+  # A ReadWriteMany claim with locks. It must not be storage.claim, whose files clients can reach.
+  claim: ""
+  # Or a folder on each node. This needs the privileged Pod Security level.
+  hostPath: ""
+  maxJobs: 2
+  # This needs the image of deploy/python.Dockerfile, as do calibrating and evaluating.
+  allowHub: false
+  # Each is s3://BUCKET/PREFIX, with :ro after it if jobs may only read it.
+  allowBuckets: []
+  # A Secret whose keys become the daemon's variables: HF_TOKEN, AWS_ACCESS_KEY_ID and so on.
+  secret: ""
+
 # For the Prometheus Operator.
 monitoring:
   enabled: false

@@ -3,6 +3,21 @@
 {{- end }}
 {{- $shared := eq .Values.profile "shared" }}
 {{- $daemon := .Values.daemon }}
+{{- $jobs := .Values.jobs | default dict }}
+{{- $runsJobs := or $jobs.claim $jobs.hostPath }}
+{{- if and $jobs.claim (or $jobs.hostPath (eq $jobs.claim .Values.storage.claim)) }}
+{{- fail "jobs.claim can neither go with jobs.hostPath nor be storage.claim" }}
+{{- end }}
+{{- if and (not $runsJobs) (or $jobs.allowHub $jobs.allowBuckets $jobs.secret) }}
+{{- fail "jobs need jobs.claim or jobs.hostPath for their state" }}
+{{- end }}
+{{- $onNode := dict }}
+{{- if $shared }}
+{{- $_ := set $onNode "socket" "/run/quantd" }}
+{{- end }}
+{{- if $jobs.hostPath }}
+{{- $_ := set $onNode "state" "/var/lib/quantd" }}
+{{- end }}
 {{- $resources := deepCopy ($daemon.resources | default dict) }}
 {{- if not $shared }}
 {{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" .Values.dedicated.gpus)) }}
@@ -28,16 +43,27 @@ spec:
       # The daemon ends itself 5 seconds after its grace time.
       terminationGracePeriodSeconds: {{ add $daemon.graceSeconds 10 }}
       {{- include "quantd.pod" (list . "server") | nindent 6 }}
+      {{- if $jobs.claim }}
+        - name: state
+          persistentVolumeClaim: {claimName: {{ quote $jobs.claim }}}
+      {{- else if $jobs.hostPath }}
+        - name: state
+          hostPath: {path: {{ quote $jobs.hostPath }}, type: DirectoryOrCreate}
+      {{- end }}
       {{- if $shared }}
         - name: socket
           hostPath: {path: {{ quote .Values.shared.socketFolder }}, type: DirectoryOrCreate}
       hostPID: {{ .Values.shared.hostNamespaces }}
       hostIPC: {{ .Values.shared.hostNamespaces }}
+      {{- end }}
+      {{- if $onNode }}
       initContainers:
+      {{- end }}
+      {{- range $volume, $path := $onNode }}
         # The kubelet makes the folder for root.
-        - name: own-socket-folder
-          image: {{ include "quantd.image" . }}
-          command: [chown, "{{ int64 .Values.runAsUser }}:{{ int64 .Values.runAsGroup }}", /run/quantd]
+        - name: own-{{ $volume }}-folder
+          image: {{ include "quantd.image" $ }}
+          command: [chown, "{{ int64 $.Values.runAsUser }}:{{ int64 $.Values.runAsGroup }}", {{ $path }}]
           securityContext:
             runAsNonRoot: false
             runAsUser: 0
@@ -45,7 +71,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL], add: [CHOWN]}
           volumeMounts:
-            - {name: socket, mountPath: /run/quantd}
+            - {name: {{ $volume }}, mountPath: {{ $path }}}
       {{- end }}
       containers:
         - name: quantd
@@ -66,6 +92,16 @@ spec:
             - --listen=unix:/run/quantd/quantd.sock
             - --socket-mode={{ .Values.shared.socketMode }}
             {{- end }}
+            {{- if $runsJobs }}
+            - --state-dir=/var/lib/quantd/$(NODE_NAME)
+            - --max-jobs={{ $jobs.maxJobs | default 2 }}
+            {{- if $jobs.allowHub }}
+            - --allow-hub
+            {{- end }}
+            {{- range $jobs.allowBuckets }}
+            - {{ print "--allow-bucket=" . | quote }}
+            {{- end }}
+            {{- end }}
             {{- range $daemon.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -79,8 +115,23 @@ spec:
           livenessProbe: {grpc: {port: 7472}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
           resources: {{ toJson $resources }}
           {{- include "quantd.container" . | nindent 10 }}
+          {{- if $runsJobs }}
+            - {name: state, mountPath: /var/lib/quantd}
+          {{- end }}
           {{- if $shared }}
             - {name: socket, mountPath: /run/quantd}
+          {{- end }}
+          {{- if or $shared $runsJobs }}
           env:
+          {{- end }}
+          {{- if $shared }}
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+          {{- end }}
+          {{- if $runsJobs }}
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: HF_HOME, value: /var/lib/quantd/$(NODE_NAME)/huggingface}
+          {{- end }}
+          {{- with $jobs.secret }}
+          envFrom:
+            - secretRef: {name: {{ quote . }}}
           {{- end }}

@@ -30,6 +30,7 @@ _SETTINGS = (
 )
 # CUDA names its threads through /proc.
 _DEVICES = "/dev/null /dev/zero /dev/nvidia* /proc/self/task"
+_OWN_TEXT = Path(__file__).parent / "data/sample.txt"
 _CERTIFICATES = "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE"
 
 
@@ -66,7 +67,7 @@ def check(address: str) -> None:
             return
         raise InvalidArgumentError(f"{outermost}: a remote job fetches nothing that its data names")
     real = os.path.realpath(outermost)
-    if not _is_within(real, _limits.places):
+    if not _is_within(real, [*_limits.places, os.path.realpath(_OWN_TEXT)]):
         raise InvalidArgumentError(
             f"{outermost} is, or leads, outside every --data-root of the daemon's"
         )
