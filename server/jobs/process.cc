@@ -81,7 +81,7 @@ absl::StatusOr<pid_t> Spawn(const std::string& program, const std::array<const F
   posix_spawnattr_setsigmask(&attributes, &none);
   posix_spawnattr_setsigdefault(&attributes, &all);
   posix_spawnattr_setflags(&attributes,
-                           POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
+                           POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
   std::string name = program, command = "run-stored";
   const std::array<char*, 3> arguments = {name.data(), command.data(), nullptr};
   pid_t pid = 0;

@@ -110,6 +110,8 @@ def _forget_credentials(request: Request, on_hub: bool) -> None:
             del os.environ[name]
     for name in ("HOME", "HF_HOME", "XDG_CACHE_HOME"):
         os.environ[name] = os.path.join(request.work, "home")
+    # PyTorch names a cache after the user, and /etc/passwd is out of reach.
+    os.environ.setdefault("LOGNAME", "quantd")
     os.environ |= {"HF_TOKEN": token} if on_hub else {"HF_HUB_OFFLINE": "1"}
     # /proc/self/environ shows the variables that the process began with. Setting one moves it.
     os.environ |= dict(os.environ)
