@@ -5,9 +5,8 @@
 //   load calls ADDR CLIENTS CONNECTIONS ROWS     calls a second, of ROWS x 4096 BF16 to mxfp8
 //   load ipc ADDR idle|busy|mixed|ROWS   the median seconds of a call through CUDA IPC
 //   load cycles ADDR COUNT            GPU bytes lost over COUNT register, cast and release cycles
-//   load paced ADDR message|ipc       a small cast each millisecond until stdin closes, and then
-//   the
-//                                     start and the seconds of each
+//   load paced ADDR message|ipc MICROSECONDS   small casts, at most so often, until stdin closes;
+//                                     then the start and the seconds of each
 #include <cuda_runtime_api.h>
 #include <poll.h>
 #include <unistd.h>
@@ -172,7 +171,8 @@ absl::StatusOr<double> BytesLostOverCycles(const Client& client, Lease& lease, i
   return static_cast<double>(before) - static_cast<double>(after);
 }
 
-absl::Status PrintPacedCalls(const std::string& address, bool ipc) {
+absl::Status PrintPacedCalls(const std::string& address, bool ipc,
+                             std::chrono::microseconds interval) {
   constexpr int64_t kRows = 8, kColumns = 4096;
   QD_ASSIGN_OR_RETURN(const Client client,
                       Client::Connect({.servers = {address}, .connections = 1}));
@@ -193,7 +193,7 @@ absl::Status PrintPacedCalls(const std::string& address, bool ipc) {
     absl::StrAppendFormat(&lines, "%.6f %.6f\n",
                           std::chrono::duration<double>(start.time_since_epoch()).count(),
                           SecondsSince(start));
-    std::this_thread::sleep_until(start + std::chrono::milliseconds(1));
+    std::this_thread::sleep_until(start + interval);
   }
   std::cout << lines;
   return absl::OkStatus();
@@ -219,7 +219,9 @@ int main(int argc, char** argv) {
     quantd::KeepLargeAllocations();
     const std::vector<std::string> words(argv + 1, argv + argc);
     if (words[0] == "echo") return quantd::ServeEcho(words[1]);
-    if (words[0] == "paced") return quantd::PrintPacedCalls(words[1], words.at(2) == "ipc");
+    if (words[0] == "paced")
+      return quantd::PrintPacedCalls(words[1], words.at(2) == "ipc",
+                                     std::chrono::microseconds(std::stoi(words.at(3))));
     QD_ASSIGN_OR_RETURN(const double figure, quantd::Measure(words));
     std::cout << figure << '\n';
     return absl::OkStatus();

@@ -3,8 +3,7 @@
     python3 -m tests.performance.remote [--layers 32] [--folder /dev/shm] [--calibrate]
 
 The model is that of checkpoint.py. One daemon serves both jobs, in turn, and each time is the
-median of five. The daemon's state is under $TMPDIR. A small cast is of 8 x 4096 values, and one is
-sent each millisecond.
+median of five. The daemon's state is under $TMPDIR. A small cast is of 8 x 4096 values.
 """
 
 import argparse
@@ -24,6 +23,8 @@ from tests.performance.models import DEVICE, VOCABULARY, write_model
 from tests.support.programs import Daemon, program, quantctl, quantctl_json
 
 RUNS = 5
+# With the least microseconds from one cast to the next.
+LOADS = [("message", 0), ("message", 1000), ("ipc", 0)]
 
 
 def span_of(work):
@@ -32,11 +33,11 @@ def span_of(work):
     return start, time.monotonic()
 
 
-def small_casts(daemon, transport, spans):
+def small_casts(daemon, transport, interval, spans):
     """The microseconds of those that began in each group of spans that `spans()` gives."""
-    command = [program("tests/performance/load"), "paced", daemon.unix, transport]
+    command = [program("tests/performance/load"), "paced", daemon.unix, transport, str(interval)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as load:
-        time.sleep(2)
+        time.sleep(2 if transport == "ipc" else 0.3)
         groups = spans()
         starts, seconds = numpy.loadtxt(load.communicate()[0].splitlines(), unpack=True)
     return {
@@ -67,13 +68,14 @@ def compare(daemon, folder, flags, runs):
     same = filecmp.cmpfiles(folder / "local", folder / "remote", names, shallow=False)[0] == names
     print(f"{' '.join(flags)}: local {local:.2f} s, remote {remote:.2f} s, ", end="")
     print(f"{remote / local:.2f} times; the same bytes: {same}", flush=True)
-    for transport in ["message", "ipc"][: 1 + (DEVICE == "cuda")]:
-        found = small_casts(daemon, transport, in_turn)
+    for transport, interval in LOADS[: 2 + (DEVICE == "cuda")]:
+        found = small_casts(daemon, transport, interval, in_turn)
         idle = numpy.percentile(found["idle"], 99)
         for name, samples in found.items():
             median, tail = numpy.percentile(samples, [50, 99])
             print(
-                f"  {len(samples)} casts by {transport}, {name}: median {median:.0f} us, "
+                f"  {len(samples)} casts by {transport}, {interval} us apart, {name}: "
+                f"median {median:.0f} us, "
                 f"99th percentile {tail:.0f} us, {tail / idle:.1f} times the idle one",
                 flush=True,
             )
