@@ -43,6 +43,7 @@ def test_the_docs_name_every_flag_of_the_programs():
     commands = ["quantize", "dequantize", "verify", "cast", "bench", "roofline", "info"]
     commands += ["calibrate", "evaluate", "run-spec"]
     helps = [quantctl(command, "--help").stdout for command in commands]
+    helps.append(quantctl("jobs", "wait", "--help").stdout)
     helps.append(subprocess.check_output([QUANTD, "--help"], text=True))
     flags = {flag for text in helps for flag in re.findall(r"--[\w-]+", text)}
     assert len(flags) > 60 and flags - set(re.findall(r"--[\w-]+", pages)) == set()

@@ -59,9 +59,11 @@ Engine::Engine(DeviceSet devices, DataRoots roots, const Limits& limits)
                          [this](const Buffer& buffer) {
                            metrics_.RecordTransfer(TransportOf(buffer), buffer.output,
                                                    buffer.extent.bytes());
-                         }},
+                         },
+                     .copy_files = std::bind_front(&Courtesy::Run, &courtesy_)},
         .on_batch = [&metrics](int items, double waited) { metrics.RecordBatch(items, waited); },
         .on_queue_depth = [&metrics](int change) { metrics.ChangeQueueDepth(change); },
+        .on_small_request = [this] { courtesy_.NoteSmallCall(); },
         .on_lost = std::bind_front(&Engine::OnLost, this, schedulers_.size()),
         .hand_over = std::bind_front(&Engine::HandOver, this),
     };

@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "base/mutex.h"
 #include "server/engine/budget.h"
+#include "server/engine/courtesy.h"
 #include "server/engine/data_roots.h"
 #include "server/engine/devices.h"
 #include "server/engine/limits.h"
@@ -68,6 +69,7 @@ class Engine {
   RegionTable regions_;
   Budget budget_;
   PinnedAllowance pinned_;
+  Courtesy courtesy_;
   std::atomic<size_t> turn_ = 0;
   Mutex mutex_;
   size_t losses_ ABSL_GUARDED_BY(mutex_) = 0;

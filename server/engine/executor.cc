@@ -1,5 +1,6 @@
 #include "server/engine/executor.h"
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <new>
@@ -201,7 +202,7 @@ absl::Status Executor::RunTogether(std::span<Item* const> items) {
   QD_ASSIGN_OR_RETURN(const Memory device, DeviceMemory(layout.end));
   QD_ASSIGN_OR_RETURN(const Memory host,
                       device_.info().is_gpu ? HostMemory(layout.scratch) : device);
-  const auto move = [&](bool outputs) {
+  const auto copy = [&](bool outputs) {
     for (Item* item : items) {
       Item::ForEachBuffer(*item, [&](Buffer& buffer) {
         if (!item->status.ok() || buffer.output != outputs || buffer.is<Scratch>()) return;
@@ -213,6 +214,10 @@ absl::Status Executor::RunTogether(std::span<Item* const> items) {
         if (item->status.ok()) observer_.moved(buffer);
       });
     }
+  };
+  const bool has_files = device_.info().is_gpu && std::ranges::any_of(items, &Item::UsesFiles);
+  const auto move = [&](bool outputs) {
+    has_files ? observer_.copy_files([&] { copy(outputs); }) : copy(outputs);
   };
   move(/*outputs=*/false);
   std::memset(layout.Results(host.data()), 0, items.size() * sizeof(TaskResult));

@@ -42,6 +42,8 @@ class Executor {
     std::function<void(const Buffer&)> moved;
     // What it returns is held for as long as the device is waited for.
     std::function<std::shared_ptr<void>()> watch;
+    // Runs the reading or the writing of a GPU's batch that has files.
+    std::function<void(const std::function<void()>&)> copy_files = [](const auto& copy) { copy(); };
   };
 
   Executor(Device& device, const DataRoots& roots, PinnedAllowance& pinned,

@@ -51,6 +51,7 @@ void Scheduler::Submit(Request& request, std::vector<Item*> items) {
   load_ += load;
   // Storage can stall, and that must not stall the small lane.
   const bool small = load <= kSmallRequestBytes && std::ranges::none_of(items, &Item::UsesFiles);
+  if (small) options_.on_small_request();
   std::vector<Taken> refused;
   CondVar* wake = nullptr;
   {

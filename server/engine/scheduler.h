@@ -35,6 +35,7 @@ class Scheduler {
     // A batch has left the queue, where its first item waited this long.
     std::function<void(int items, double waited_seconds)> on_batch;
     std::function<void(int change)> on_queue_depth;
+    std::function<void()> on_small_request = [] {};
     // Called once, when the device is lost, before any item ends for that.
     std::function<void(const absl::Status&)> on_lost;
     // Is offered each item that the loss leaves unfinished. False if it must fail.
