@@ -14,6 +14,7 @@
 
 #include "base/hub_names.h"
 #include "base/landlock.h"
+#include "base/program.h"
 #include "base/status_macros.h"
 #include "client/checkpoint/job/run_job.h"
 #include "client/checkpoint/storage/s3_store.h"
@@ -63,6 +64,8 @@ absl::StatusOr<Report> RunOrder(const Json& order, Observer& observer) {
   QD_RETURN_IF_ERROR(YieldToDaemon(order));
   QD_ASSIGN_OR_RETURN(const Reach reach, Reach::FromJson(Member(order, "reach")));
   QD_RETURN_IF_ERROR(Confine(order, reach));
+  if (const fs::path python = Variable("QUANTD_PYTHON"); python.has_parent_path())
+    setenv("QUANTD_PYTHON", fs::absolute(python).c_str(), /*replace=*/1);
   // It is empty, so no Hugging Face id passes for a path.
   const std::string temporary = Text(Member(order, "temporary"));
   if (chdir(temporary.c_str()) != 0) return ErrnoStatus(errno, temporary);

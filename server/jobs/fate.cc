@@ -27,13 +27,11 @@ void Warn(const std::string& warning, JobRecord& record) {
 // worth keeping for that.
 bool MayPass(const v1::JobResult& result, const JobRecord& record) {
   const auto code = static_cast<absl::StatusCode>(result.code());
+  const auto is_work = [](const v1::JobEvent& event) {
+    return event.stage().kind() > v1::JobStage::KIND_CHECK;
+  };
   return code == absl::StatusCode::kCancelled ||
-         (code == absl::StatusCode::kUnavailable &&
-          record.job().stage().kind() > v1::JobStage::KIND_CHECK);
-}
-
-std::filesystem::path Tidy(const std::string& text) {
-  return (std::filesystem::path(text) / "").lexically_normal();
+         (code == absl::StatusCode::kUnavailable && std::ranges::any_of(record.events(), is_work));
 }
 
 }  // namespace
@@ -143,11 +141,19 @@ v1::JobResult End(JobRecord& record) {
   return result;
 }
 
-bool MustWaitFor(const v1::JobSpec& later, const v1::JobSpec& earlier) {
-  const std::vector<SpecPath> others = PathsOf(earlier);
-  for (const SpecPath& own : PathsOf(later)) {
-    for (const SpecPath& other : others) {
-      if ((own.is_output || other.is_output) && Tidy(own.text) == Tidy(other.text)) return true;
+std::vector<SpecPath> TidyPathsOf(const v1::JobSpec& spec) {
+  std::vector<SpecPath> paths = PathsOf(spec);
+  for (SpecPath& path : paths)
+    path.text = (std::filesystem::path(path.text) / "").lexically_normal();
+  return paths;
+}
+
+bool MustWaitFor(std::span<const SpecPath> later, std::span<const SpecPath> earlier) {
+  for (const SpecPath& own : later) {
+    for (const SpecPath& other : earlier) {
+      if ((own.is_output && other.text.starts_with(own.text)) ||
+          (other.is_output && own.text.starts_with(other.text)))
+        return true;
     }
   }
   return false;

@@ -2,9 +2,12 @@
 #pragma once
 
 #include <chrono>
-#include <string_view>
+#include <span>
+#include <string>
+#include <vector>
 
 #include "absl/status/status.h"
+#include "proto/job_spec.h"
 #include "record.pb.h"
 #include "server/jobs/process.h"
 
@@ -33,7 +36,9 @@ void Requeue(JobRecord& record);
 // Takes the verdict out of the record, which keeps only its code and its message.
 v1::JobResult End(JobRecord& record);
 
-// Whether `later` names a place that `earlier` writes, or writes one that it names.
-bool MustWaitFor(const v1::JobSpec& later, const v1::JobSpec& earlier);
+// Each in one spelling, with a slash at its end. No link is followed.
+std::vector<SpecPath> TidyPathsOf(const v1::JobSpec& spec);
+// From those: whether either job writes a place that the other names, or a folder above it.
+bool MustWaitFor(std::span<const SpecPath> later, std::span<const SpecPath> earlier);
 
 }  // namespace quantd

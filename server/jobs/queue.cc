@@ -78,15 +78,15 @@ absl::StatusOr<std::unique_ptr<JobQueue>> JobQueue::Open(const JobOptions& optio
 JobQueue::Entry& JobQueue::Insert(JobRecord record) {
   last_number_ = std::max(last_number_ + 1, record.number());
   record.set_number(last_number_);
-  std::vector<int64_t> after;
-  for (const auto& [number, earlier] : entries_) {
-    if (!HasEnded(record.job()) && !HasEnded(earlier.record.job()) &&
-        MustWaitFor(record.job().spec(), earlier.record.job().spec()))
-      after.push_back(number);
-  }
   Entry& entry = entries_[last_number_];
   entry.record = std::move(record);
-  entry.after = std::move(after);
+  if (HasEnded(entry.record.job())) return entry;
+  entry.paths = TidyPathsOf(entry.record.job().spec());
+  for (const auto& [number, earlier] : entries_) {
+    if (&earlier != &entry && !HasEnded(earlier.record.job()) &&
+        MustWaitFor(entry.paths, earlier.paths))
+      entry.after.push_back(number);
+  }
   return entry;
 }
 

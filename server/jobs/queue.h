@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "base/mutex.h"
 #include "base/reach.h"
+#include "proto/job_spec.h"
 #include "server/jobs/metrics.h"
 #include "server/jobs/options.h"
 #include "server/jobs/process.h"
@@ -61,6 +62,7 @@ class JobQueue {
     // Set from its end until that is on disk.
     std::optional<v1::JobResult> result;
     bool stored = true;
+    std::vector<SpecPath> paths;
     // Earlier jobs that must end first.
     std::vector<int64_t> after;
     Clock::time_point not_before, advanced;

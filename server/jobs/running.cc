@@ -123,7 +123,7 @@ void JobQueue::StartWhatCan() {
     if (stopping_ || record.job().state() != v1::Job::STATE_QUEUED) continue;
     // To be cleared away takes a moment, and waits for no other job.
     if (!record.has_verdict()) {
-      std::erase_if(entry.after, has_ended);
+      while (!entry.after.empty() && has_ended(entry.after.back())) entry.after.pop_back();
       if (Clock::now() < entry.not_before || !entry.after.empty()) continue;
       free -= MustRunAlone(record) ? options_.max_jobs : 1;
       if (free < 0) continue;
@@ -188,8 +188,7 @@ void JobQueue::Attempt(Entry& entry) {
 
 bool JobQueue::Conclude(Entry& entry) {
   JobRecord& record = entry.record;
-  if (!record.verdict().report().empty() ||
-      std::ranges::none_of(PathsOf(record.job().spec()), &SpecPath::is_output))
+  if (!record.verdict().report().empty() || std::ranges::none_of(entry.paths, &SpecPath::is_output))
     return true;
   Store(entry);
   for (int tries = 0; tries < kMostCrashes; ++tries) {

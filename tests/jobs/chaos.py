@@ -90,6 +90,9 @@ class Round:
         self.pause(0.5)
         self.host.link.lose = None
 
+    def is_over(self):
+        return all(client.poll() is not None for client in self.clients.values())
+
     def strike(self):
         faults = {
             "daemon killed": lambda: self.host.restart(kill=True),
@@ -102,9 +105,10 @@ class Round:
             "state disk full": lambda: self.fill(self.host.state),
             "link dropped": self.drop_link,
         }
-        self.pause(0.4)
-        if self.host.processes():
-            self.faults.append(self.rng.choices(list(faults), [3, 1, 3, 1, 1, 1, 1, 1, 1])[0])
+        wait_for(lambda: self.host.processes() or self.is_over())
+        self.pause(0.12)
+        if not self.is_over():
+            self.faults.append(self.rng.choices(list(faults), [3, 1, 4, 1, 1, 2, 2, 2, 1])[0])
             faults[self.faults[-1]]()
 
     def judge(self, name):
@@ -138,12 +142,12 @@ class Round:
                 self.site.put_old(name)
         for name in self.kinds:
             self.attach(name)
-        wait_for(lambda: self.host.processes() or all(c.poll() for c in self.clients.values()))
-        for _ in range(self.rng.randint(2, 6)):
+        for _ in range(self.rng.randint(3, 10)):
             self.strike()
         tally = sum(map(self.judge, self.kinds), Counter(self.faults))
         wait_for(lambda: self.host.daemon.metric("quantd_job_unstored") == 0)
         assert self.host.leftovers() == [], self.faults
+        assert not self.site.bucket or self.site.bucket.uploads() == [], self.faults
         return tally
 
 

@@ -108,6 +108,11 @@ class Bucket:
     def names(self, prefix):
         return set(self.rclone("lsf", "-R", "--files-only", self.remote(prefix)).splitlines())
 
+    def uploads(self):
+        """The keys of those that are neither completed nor aborted."""
+        found = json.loads(self.rclone("backend", "list-multipart-uploads", self.remote("")))
+        return [upload["Key"] for upload in found[_NAME] or ()]
+
     def peek(self, prefix):
         """The names in one folder, from SeaweedFS's own listing, which takes no process."""
         filer = http.client.HTTPConnection("127.0.0.1", self._ports["-filer.port"], timeout=60)
