@@ -32,12 +32,12 @@ absl::StatusOr<Reach> Reach::Of(const Rules& rules) {
   for (std::string_view text : rules.places) {
     const bool writable = !absl::ConsumeSuffix(&text, ":ro");
     QD_ASSIGN_OR_RETURN(Location location, Location::Parse(text));
-    if (location.bucket().empty() && location.path() != text)
-      return Invalid("the --data-root ", text, " has become a link");
+    // A root that has become a link is no longer what the operator named.
+    if (location.bucket().empty() && location.path() != text) continue;
     limits.places.push_back({std::move(location), writable});
   }
   std::ranges::stable_sort(limits.places, std::greater(), [](const Place& place) {
-    return place.location.path().native().size();
+    return std::pair(place.location.path().native().size(), !place.writable);
   });
   for (const std::string& text : rules.secrets) {
     QD_ASSIGN_OR_RETURN(limits.secrets.emplace_back(), Location::ParsePath(text));

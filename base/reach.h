@@ -22,7 +22,7 @@ class Reach {
  public:
   struct Rules {
     // Each is a folder's real path or an s3:// prefix, with ":ro" after it if it is only to be
-    // read. Where they nest, the innermost counts.
+    // read. Where they nest, the innermost counts, and of two that are the same, the read-only one.
     std::vector<std::string> places;
     // Files and folders that are out of reach even within a place.
     std::vector<std::string> secrets;

@@ -71,10 +71,17 @@ TEST_F(ReachTest, AModelFromTheHubReachesOnlyTheCache) {
   EXPECT_THAT(reach_.CheckInput("model"), IsRefused("must be absolute"));
 }
 
-TEST_F(ReachTest, ARootThatHasBecomeALinkIsRefused) {
+TEST_F(ReachTest, ARootThatHasBecomeALinkLeadsNowhere) {
   fs::remove(top_ / "root/locked/open");
   fs::create_symlink(top_ / "root2", top_ / "root/locked/open");
-  EXPECT_THAT(Reach::FromJson(reach_.AsJson()), IsRefused("has become a link"));
+  ASSERT_OK_AND_ASSIGN(const Reach later, Reach::FromJson(reach_.AsJson()));
+  EXPECT_THAT(later.CheckRead(At("root/locked/open/file")), IsRefused("outside"));
+  EXPECT_OK(later.CheckRead(At("root/file")));
+}
+
+TEST_F(ReachTest, APlaceThatIsGivenBothWaysIsReadOnly) {
+  EXPECT_THAT(Reach::Of({{At("root"), At("root:ro")}})->CheckWrite(At("root/new")),
+              IsRefused("read-only"));
 }
 
 TEST_F(ReachTest, ALinkThatIsSwappedMeanwhileNeverLeadsOutside) {

@@ -8,6 +8,7 @@
 #include "base/printable.h"
 #include "base/program.h"
 #include "base/status_macros.h"
+#include "client/checkpoint/choose/target.h"
 #include "client/cli/commands.h"
 #include "client/cli/observers.h"
 #include "client/job_client.h"
@@ -161,6 +162,8 @@ absl::Status PrintList(const JobClient& client, bool as_json) {
 absl::Status RunRemotely(const CommonFlags& common, const RemoteFlags& flags,
                          const v1::JobSpec& spec) {
   QD_RETURN_IF_ERROR(CheckSpec(spec));
+  // The daemon knows no schemes, and would find a slip only when the job's turn came.
+  if (spec.has_quantize()) QD_RETURN_IF_ERROR(Target::Parse(spec.quantize()).status());
   if (const std::string command = CommandOf(CommandIn(spec)); AsUtf8(command) != command)
     return Invalid("a remote job's paths and flags must be UTF-8");
   QD_ASSIGN_OR_RETURN(const JobClient client, Connect(common.daemons));
@@ -178,6 +181,9 @@ absl::Status RunRemotely(const CommonFlags& common, const RemoteFlags& flags,
                                        request_id + " to send it again");
   QD_RETURN_IF_ERROR(job.status());
   const std::string& id = job->id();
+  if (!flags.request_id.empty() && job->has_result())
+    Warn(absl::StrCat("--request-id names job ", id,
+                      ", which has ended already, so nothing is run"));
   if (flags.detach && CaughtSignal() != SIGINT) {
     std::cout << id << '\n';
     return absl::OkStatus();

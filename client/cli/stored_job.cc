@@ -12,6 +12,9 @@
 #include <iostream>
 #include <iterator>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "base/hub_names.h"
 #include "base/landlock.h"
 #include "base/program.h"
@@ -39,6 +42,23 @@ absl::Status YieldToDaemon(const Json& order) {
   return absl::OkStatus();
 }
 
+// The job leaves the daemon's working folder, at which these may start.
+void AnchorVariables() {
+  for (const std::string name :
+       {"QUANTD_PYTHON", "PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "XDG_CACHE_HOME", "HF_HOME",
+        "HF_TOKEN_PATH", "SSL_CERT_FILE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE",
+        "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CA_BUNDLE"}) {
+    const std::string value = Variable(name.c_str());
+    // A bare name is looked for on the PATH.
+    if (value.empty() || (name == "QUANTD_PYTHON" && !absl::StrContains(value, '/'))) continue;
+    std::vector<std::string> paths = {value};
+    if (name.ends_with("PATH")) paths = absl::StrSplit(value, ':', absl::SkipEmpty());
+    for (std::string& path : paths)
+      path = path.starts_with('~') ? fs::path(path) : fs::absolute(path);
+    setenv(name.c_str(), absl::StrJoin(paths, ":").c_str(), /*replace=*/1);
+  }
+}
+
 // Reads are checked one by one, since this process must read the daemon's credentials.
 absl::Status Confine(const Json& order, const Reach& reach) {
   std::vector<fs::path> folders = reach.WritableFolders();
@@ -63,9 +83,8 @@ absl::Status Confine(const Json& order, const Reach& reach) {
 absl::StatusOr<Report> RunOrder(const Json& order, Observer& observer) {
   QD_RETURN_IF_ERROR(YieldToDaemon(order));
   QD_ASSIGN_OR_RETURN(const Reach reach, Reach::FromJson(Member(order, "reach")));
+  AnchorVariables();
   QD_RETURN_IF_ERROR(Confine(order, reach));
-  if (const fs::path python = Variable("QUANTD_PYTHON"); python.has_parent_path())
-    setenv("QUANTD_PYTHON", fs::absolute(python).c_str(), /*replace=*/1);
   // It is empty, so no Hugging Face id passes for a path.
   const std::string temporary = Text(Member(order, "temporary"));
   if (chdir(temporary.c_str()) != 0) return ErrnoStatus(errno, temporary);

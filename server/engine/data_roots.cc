@@ -57,8 +57,9 @@ absl::StatusOr<DataRoots> DataRoots::Open(const std::vector<std::string>& specs,
     QD_ASSIGN_OR_RETURN(File folder, About("--data-root", File::Open(path, O_PATH | O_DIRECTORY)));
     roots.roots_.push_back({std::move(folder), path / "", writable});
   }
-  std::ranges::stable_sort(roots.roots_, std::greater(),
-                           [](const Root& root) { return root.prefix.size(); });
+  std::ranges::stable_sort(roots.roots_, std::greater(), [](const Root& root) {
+    return std::pair(root.prefix.size(), !root.writable);
+  });
   return roots;
 }
 

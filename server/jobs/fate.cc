@@ -7,7 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
-#include "proto/job_spec.h"
+#include "base/location.h"
 
 namespace quantd {
 namespace {
@@ -32,6 +32,15 @@ bool MayPass(const v1::JobResult& result, const JobRecord& record) {
   };
   return code == absl::StatusCode::kCancelled ||
          (code == absl::StatusCode::kUnavailable && std::ranges::any_of(record.events(), is_work));
+}
+
+bool WritesOver(std::span<const SpecPath> writer, std::span<const SpecPath> other,
+                bool (*counts)(const SpecPath&)) {
+  return std::ranges::any_of(writer, [&](const SpecPath& output) {
+    return output.is_output && std::ranges::any_of(other, [&](const SpecPath& path) {
+             return counts(path) && path.text.starts_with(output.text);
+           });
+  });
 }
 
 }  // namespace
@@ -141,22 +150,25 @@ v1::JobResult End(JobRecord& record) {
   return result;
 }
 
-std::vector<SpecPath> TidyPathsOf(const v1::JobSpec& spec) {
+std::vector<SpecPath> RealPathsOf(const v1::JobSpec& spec) {
   std::vector<SpecPath> paths = PathsOf(spec);
-  for (SpecPath& path : paths)
-    path.text = (std::filesystem::path(path.text) / "").lexically_normal();
+  const bool dry =
+      spec.quantize().dry_run() || spec.dequantize().dry_run() || spec.cast().dry_run();
+  for (SpecPath& path : paths) {
+    path.is_output &= !dry;
+    if (const absl::StatusOr<Location> place = Location::Parse(path.text); place.ok())
+      path.text = place->bucket() + ":" + (place->path() / "").native();
+  }
   return paths;
 }
 
 bool MustWaitFor(std::span<const SpecPath> later, std::span<const SpecPath> earlier) {
-  for (const SpecPath& own : later) {
-    for (const SpecPath& other : earlier) {
-      if ((own.is_output && other.text.starts_with(own.text)) ||
-          (other.is_output && own.text.starts_with(other.text)))
-        return true;
-    }
-  }
-  return false;
+  const auto any = [](const SpecPath& /*path*/) { return true; };
+  return WritesOver(earlier, later, any) || WritesOver(later, earlier, any);
+}
+
+bool ReadsOutputOf(std::span<const SpecPath> later, std::span<const SpecPath> earlier) {
+  return WritesOver(earlier, later, [](const SpecPath& path) { return !path.is_output; });
 }
 
 }  // namespace quantd

@@ -1,4 +1,4 @@
-// What becomes of a job's record as things happen to it. These touch no disk and start nothing.
+// What becomes of a job's record as things happen to it. These write nothing and start nothing.
 #pragma once
 
 #include <chrono>
@@ -36,9 +36,10 @@ void Requeue(JobRecord& record);
 // Takes the verdict out of the record, which keeps only its code and its message.
 v1::JobResult End(JobRecord& record);
 
-// Each in one spelling, with a slash at its end. No link is followed.
-std::vector<SpecPath> TidyPathsOf(const v1::JobSpec& spec);
-// From those: whether either job writes a place that the other names, or a folder above it.
+// Each in its one spelling, for the two below. A dry run has no output.
+std::vector<SpecPath> RealPathsOf(const v1::JobSpec& spec);
+// Whether either job writes a place that the other names, or a folder above it.
 bool MustWaitFor(std::span<const SpecPath> later, std::span<const SpecPath> earlier);
+bool ReadsOutputOf(std::span<const SpecPath> later, std::span<const SpecPath> earlier);
 
 }  // namespace quantd

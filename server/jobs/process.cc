@@ -162,10 +162,9 @@ class Listener {
       attempt_.on_event(event);
       return;
     }
-    v1::JobResult& result = result_.emplace(std::move(*event.mutable_result()));
-    for (std::string* text :
-         {result.mutable_message(), result.mutable_report(), result.mutable_text()})
-      *text = redact_(*text);
+    // A report quotes no store's or library's words.
+    event.mutable_result()->set_message(redact_(event.result().message()));
+    result_ = std::move(*event.mutable_result());
   }
 
   const JobTry& attempt_;

@@ -69,19 +69,21 @@ absl::StatusOr<std::unique_ptr<JobQueue>> JobQueue::Open(const JobOptions& optio
       new JobQueue(options, std::move(host), std::move(store), registry));
   const MutexLock lock(queue->mutex_);
   for (JobRecord& record : records) {
-    Entry& entry = queue->Insert(std::move(record));
+    std::vector<SpecPath> paths =
+        RealPathsOf(HasEnded(record.job()) ? v1::JobSpec() : record.job().spec());
+    Entry& entry = queue->Insert(std::move(record), std::move(paths));
     if (entry.record.version() == 0) entry.result = entry.record.job().result();
   }
   return queue;
 }
 
-JobQueue::Entry& JobQueue::Insert(JobRecord record) {
+JobQueue::Entry& JobQueue::Insert(JobRecord record, std::vector<SpecPath> paths) {
   last_number_ = std::max(last_number_ + 1, record.number());
   record.set_number(last_number_);
   Entry& entry = entries_[last_number_];
   entry.record = std::move(record);
   if (HasEnded(entry.record.job())) return entry;
-  entry.paths = TidyPathsOf(entry.record.job().spec());
+  entry.paths = std::move(paths);
   for (const auto& [number, earlier] : entries_) {
     if (&earlier != &entry && !HasEnded(earlier.record.job()) &&
         MustWaitFor(entry.paths, earlier.paths))
@@ -117,6 +119,7 @@ absl::Status JobQueue::Admit(const v1::SubmitJobRequest& request) const {
 
 absl::StatusOr<v1::Job> JobQueue::Submit(const v1::SubmitJobRequest& request) {
   const absl::Status admitted = Admit(request);
+  std::vector<SpecPath> paths = RealPathsOf(request.spec());
   const MutexLock lock(mutex_);
   int queued = 0;
   for (const auto& [number, entry] : entries_) {
@@ -148,7 +151,7 @@ absl::StatusOr<v1::Job> JobQueue::Submit(const v1::SubmitJobRequest& request) {
   LOG(INFO) << "event=job-submitted id=" << job.id() << " command=\""
             << absl::Utf8SafeCHexEscape(job.command().substr(0, 512)) << '"';
   metrics_.RecordSubmitted(job.spec());
-  const Entry& entry = Insert(std::move(record));
+  const Entry& entry = Insert(std::move(record), std::move(paths));
   StartWhatCan();
   return entry.record.job();
 }

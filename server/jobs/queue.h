@@ -74,7 +74,8 @@ class JobQueue {
   JobQueue(const JobOptions& options, Host host, JobStore store, prometheus::Registry& registry);
 
   absl::Status Admit(const v1::SubmitJobRequest& request) const;
-  Entry& Insert(JobRecord record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Entry& Insert(JobRecord record, std::vector<SpecPath> paths)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<Entry*> Find(const std::string& id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // It lets go of the lock while it reads.
   absl::StatusOr<v1::JobResult> ResultOfEnded(Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

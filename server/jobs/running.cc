@@ -78,6 +78,17 @@ void JobQueue::Finish(Entry& entry) {
             << " seconds=" << seconds << " error=\""
             << absl::Utf8SafeCHexEscape(job.result().message().substr(0, 512)) << '"';
   metrics_.RecordEnded(job, seconds);
+  // They would take whatever was there before for its output.
+  for (auto& [number, later] : entries_) {
+    if (job.state() == v1::Job::STATE_DONE || number <= entry.record.number() ||
+        HasEnded(later.record.job()) || later.record.has_verdict() ||
+        !ReadsOutputOf(later.paths, entry.paths))
+      continue;
+    *later.record.mutable_verdict() = ResultOf(absl::AbortedError(
+        absl::StrCat("it waited for job ", job.id(), " to write its input, and that ended as ",
+                     WordFor(job.state()))));
+    Store(later);
+  }
   Store(entry);
 }
 
@@ -135,7 +146,7 @@ void JobQueue::StartWhatCan() {
       LOG_EVERY_N_SEC(ERROR, 60) << "No job can start: " << error.what();
       break;
     }
-    if (record.job().tries() == 0)
+    if (record.job().tries() == 0 && !record.has_verdict())
       metrics_.RecordFirstStart(SecondsSince(record.job().create_time()));
     BeginTry(record);
     entry.advanced = Clock::now();
@@ -188,7 +199,8 @@ void JobQueue::Attempt(Entry& entry) {
 
 bool JobQueue::Conclude(Entry& entry) {
   JobRecord& record = entry.record;
-  if (!record.verdict().report().empty() || std::ranges::none_of(entry.paths, &SpecPath::is_output))
+  if (record.job().tries() == 0 || !record.verdict().report().empty() ||
+      std::ranges::none_of(entry.paths, &SpecPath::is_output))
     return true;
   Store(entry);
   for (int tries = 0; tries < kMostCrashes; ++tries) {

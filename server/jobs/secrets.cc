@@ -38,7 +38,7 @@ std::vector<std::string> CredentialPaths() {
 }
 
 Redactor::Redactor() {
-  static const RE2 named(R"((?i)\s*\w*(?:token|secret|password|_key|_key_id)\s*=\s*(\S+)\s*)");
+  static const RE2 named(R"((?i)\s*(?:aws|hf|hugging)\w*(?:token|_key|_key_id)\s*=\s*(\S+)\s*)");
   static const RE2 in_address(R"(://[^/:@\s]*:([^/@\s]+)@)");
   static const RE2 alone(R"(\s*([^\s\[=#]\S*)\s*)");
   std::string_view secret;

@@ -25,7 +25,7 @@ def test_a_job_runs_from_bucket_to_bucket(bucket, expected, tmp_path):
 
 
 def held_at(bucket, is_the_one):
-    """A gateway that holds up the first such request, and the events of its coming and its going."""
+    """A gateway that holds up the first such request, with events for its coming and going."""
     come, go = threading.Event(), threading.Event()
 
     def fate(request):

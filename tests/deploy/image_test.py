@@ -63,7 +63,8 @@ def test_the_image_runs_both_programs_and_a_job_as_a_plain_user(tmp_path, checkp
     ).stdout
     assert json.loads(info)[0]["devices"]
 
-    shutil.copytree(checkpoint.source, f"{root}/tmp/in")
+    for path in Path(shutil.copytree(checkpoint.source, f"{root}/tmp/in")).iterdir():
+        path.chmod(0o644)
     flags = "--listen=127.0.0.1:0 --metrics-listen=off --insecure --stop-with-stdin"
     daemon = f"{enter} quantd {flags} --state-dir=/var/lib/quantd --data-root=/tmp"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": variables}

@@ -15,6 +15,8 @@ def test_the_commands_run(tmp_path):
     text = (DEPLOY.parent / "docs/jobs.md").read_text()
     folders = [os.path.dirname(one) for one in (QUANTCTL, tool("grpcurl"), tool("jq"))]
     environment = os.environ | {"PATH": os.pathsep.join([*folders, os.environ["PATH"]])}
+    # The source alone lacks the compiled contract.
+    environment["PYTHONPATH"] = f"{QUANTCTL}.runfiles/quantd/client/python/src"
     with Host(tmp_path) as host:
         tiny.save_model(host.root / "llama")
         for language, code in re.findall(r"^```(sh|python)\n(.*?)^```", text, re.M | re.S):

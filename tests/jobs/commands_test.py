@@ -7,13 +7,15 @@ import shutil
 import signal
 import sys
 
+import datasets
 import pytest
 
+import quantd
 from tests.jobs.conftest import FLAGS, HeldHost, small_model
 from tests.support.hub import ID, Hub
 from tests.support.jobs import Host
 from tests.support.models import read_files, weight, write_model
-from tests.support.programs import Daemon, quantctl, quantctl_json, refusal, wait_for
+from tests.support.programs import Daemon, program, quantctl, quantctl_json, refusal, wait_for
 
 
 def timeless(text):
@@ -118,12 +120,55 @@ def test_a_submission_that_is_sent_again_makes_no_second_job(host):
 def test_a_job_waits_for_the_one_that_writes_its_input(tmp_path, llama):
     with HeldHost(tmp_path, llama, "--max-jobs=4") as host:
         first = host.hold()
-        statistics = f"--statistics={host.root}/./held.safetensors"
+        (host.root / "link").symlink_to(host.root)
+        statistics = f"--statistics={host.root}/link/./held.safetensors"
         second = host.submit("quantize", llama, host.root / "out", "--format=nvfp4", statistics)
-        host.run("quantize", host.model, host.root / "other", *FLAGS)
-        assert host.show(second)["state"] == "queued"
+        third = host.submit("verify", host.root / "out/model.safetensors")
+        host.run("quantize", host.model, host.root / "out2", *FLAGS)
+        assert [host.show(id)["state"] for id in (second, third)] == ["queued"] * 2
         host.jobs("cancel", first)
-        assert "No such file" in host.jobs("wait", second, code=2).stderr
+        for id, cause in ((second, first), (third, second)):
+            assert f"waited for job {cause}" in host.jobs("wait", id, code=1).stderr
+            assert host.show(id)["tries"] == 0
+
+
+def test_jobs_on_one_output_run_in_their_order(host):
+    model, out = host.root / "model", host.root / "out"
+    with quantd.Client(host.link.address) as client:
+        for form in ("nvfp4", "mxfp8"):
+            client.jobs.submit("quantize", model, out, format=form, overwrite=True)
+        last = client.jobs.submit("dequantize", out, host.root / "back")
+        assert client.jobs.wait(last, timeout=float("inf"))["published"]
+    quantctl("dequantize", out, host.folder / "back")
+    assert "mxfp8" in (out / "config.json").read_text()
+    assert read_files(host.root / "back") == read_files(host.folder / "back")
+
+
+@pytest.mark.usefixtures("installed")
+def test_data_in_every_form_gives_a_local_jobs_statistics(host, llama):
+    table = datasets.Dataset.from_dict({"text": ["1 2 3 4", "5 6 7 8 9"]})
+    data, model = host.root / "data", shutil.copytree(llama, host.root / "llama")
+    table.save_to_disk(data / "arrow")
+    table.to_csv(data / "a.csv")
+    table.to_parquet(data / "b.parquet")
+    table.to_json(data / "c [1].jsonl.gz", compression="gzip")
+    for run, name in ((quantctl, "local"), (host.run, "remote")):
+        said = run("calibrate", model, host.root / name, "--text", data, "--json").stdout
+        assert json.loads(said)["data"]["files_read"] == 4
+    assert (host.root / "remote").read_bytes() == (host.root / "local").read_bytes()
+
+
+def test_the_daemons_variables_may_hold_relative_paths(tmp_path, llama, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "bin").symlink_to(os.path.dirname(sys.executable))
+    with Hub(tmp_path / "home", {"main": llama}) as hub:
+        hub.token = "hf_thedaemonsown"
+        (tmp_path / "home").mkdir()
+        (tmp_path / "home/token").write_text(hub.token)
+        with Host(
+            tmp_path, "--allow-hub", env=hub.settings | {"PATH": "bin", "HF_HOME": "home"}
+        ) as host:
+            host.run("quantize", ID, host.root / "out", *FLAGS)
 
 
 def test_ctrl_c_cancels_the_job_and_says_so(held):
@@ -219,6 +264,19 @@ def test_a_host_with_no_python_says_what_is_missing(tmp_path, llama):
     with Host(tmp_path, f"--data-root={llama}", env=environment) as host:
         said = host.run("calibrate", llama, host.root / "s.safetensors", code=2).stderr
     assert "on the daemon's host" in said and "quantd[calibrate]" in said
+
+
+@pytest.mark.usefixtures("installed")
+def test_each_model_is_run_on_the_daemons_least_used_gpu(tmp_path, llama):
+    python = f'echo "$CUDA_VISIBLE_DEVICES" >> {tmp_path}/root/gpus; exec sleep 300'
+    flags = "--max-jobs=3", "--devices=a=1,b=1"
+    host = HeldHost(tmp_path, llama, *flags, python=python)
+    host.options["path"] = program("tests/programs/test_daemon")
+    with host:
+        first, _ = host.hold("first"), host.hold("second")
+        host.jobs("cancel", first)
+        host.hold("third")
+    assert (host.root / "gpus").read_text().split() == ["GPU-a", "GPU-b", "GPU-a"]
 
 
 def test_a_job_that_fails_midway_leaves_nothing(host):

@@ -46,7 +46,7 @@ class HeldHost(Host):
         return "calibrate", self._llama, self.root / f"{name}.safetensors"
 
     def await_hold(self, id):
-        wait_for(lambda: any("sleep" in one for one in self.processes().get(id, {}).values()))
+        wait_for(lambda: "sleep 300 " in self.processes().get(id, {}).values())
         return id
 
     def hold(self, name="held"):

@@ -298,7 +298,8 @@ def test_the_worker_cannot_open_or_run_what_is_out_of_reach_by_any_means(site, a
     script = f"""
 import ctypes, os, runpy, socket
 from quantd._model import confinement, request
-confinement.confine(request.Request("", {{}}, "{site.top}/tmp/work", reach={reach}))
+with confinement.confining(request.Request("", {{}}, "{site.top}/tmp/work", reach={reach})):
+    pass
 native = ctypes.CDLL(None).open
 assert native(b"{at}/code.py", os.O_RDONLY) > 0 and native(b"{at}/code.py", os.O_WRONLY) < 0
 for path in {paths}:

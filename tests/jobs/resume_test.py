@@ -83,11 +83,11 @@ def large(tmp_path_factory):
     return folder
 
 
-def catch_midway(host, large):
-    """Returns a job that is frozen with some files finished."""
+def catch_midway(host, large, finished=0):
+    """Returns a job that is frozen with some more files finished."""
     id = host.submit("quantize", large / "in", host.root / "out", *FLAGS)
     (pid,) = wait_for(host.leaders)[id]
-    wait_for(lambda: any(host.root.glob(".quantd-*/receipts/*.json")))
+    wait_for(lambda: len([*host.root.glob(".quantd-*/receipts/*.json")]) > finished)
     os.kill(pid, signal.SIGSTOP)
     assert not (host.root / "out").exists()
     return id
@@ -109,6 +109,18 @@ def test_a_cancelled_job_leaves_nothing_even_if_it_had_to_be_killed(tmp_path, la
         wait_for(lambda: host.daemon.metric("quantd_job_stalled_seconds", stage="write") > 0.5)
         assert "is cancelled" in host.jobs("cancel", id).stdout
         assert host.leftovers() == [] and os.listdir(host.root) == []
+
+
+def test_a_cancelled_job_keeps_the_files_of_a_part_that_it_took_up(tmp_path, large):
+    with Host(tmp_path, f"--data-root={large}:ro") as host:
+        command = "quantize", large / "in", host.root / "out", *FLAGS
+        host.run(*command, "--shard=0/8")
+        id = catch_midway(host, large, len([*host.root.glob(".quantd-*/receipts/*.json")]))
+        host.jobs("cancel", id)
+        assert "another run had begun" in host.jobs("wait", id, code=1).stderr
+        for part in range(1, 8):
+            host.run(*command, f"--shard={part}/8")
+        assert read_files(host.root / "out") == read_files(large / "out")
 
 
 @pytest.mark.parametrize("replaced", [False, True])

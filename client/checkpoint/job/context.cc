@@ -53,9 +53,10 @@ absl::Status JobContext::WillReadText(const ModelRun& run) const {
     const int error = errno;
     // A slip in a file's name is not sent to the Hub.
     static const RE2 of_a_file(R"((?i)\.(txt|jsonl?|ndjson|csv|tsv|parquet|arrow|gz|zst|zip)$)");
-    return error == ENOENT && LooksLikeHubId(text) && !RE2::PartialMatch(text, of_a_file)
-               ? absl::OkStatus()
-               : ErrnoStatus(error, text);
+    if (error == ENOENT && LooksLikeHubId(text) && !RE2::PartialMatch(text, of_a_file))
+      return absl::OkStatus();
+    QD_RETURN_IF_ERROR(resources.reach.CheckRead(text));
+    return ErrnoStatus(error, text);
   }
   if (is_folder || text.ends_with(".zip") || (run.split.empty() && run.subset.empty()))
     return absl::OkStatus();

@@ -69,7 +69,10 @@ std::optional<Milestones> Journal::Follow(Output& output, const std::string& des
   const auto begin = [=, this, &output](const Manifest& manifest) {
     // The source or the release has changed, or the file is one that no two runs share.
     const Manifest earlier = ManifestFrom(Member(notes_, "manifest"));
-    if (!earlier.job.empty() && earlier.job != manifest.job) output.Clear(earlier);
+    if (earlier.job != manifest.job) {
+      if (!earlier.job.empty() && !IsInherited()) output.Clear(earlier);
+      notes_["inherited"] = output.HasWorkOf(manifest);
+    }
     return Note({{"destination", destination},
                  {"is_folder", is_folder},
                  {"manifest", AsJson(manifest)},
@@ -99,7 +102,8 @@ absl::StatusOr<std::optional<Report>> Journal::Recover(const JobContext& job) co
       const bool published,
       output->HasPublished(ManifestFrom(Member(notes_, "manifest")), Member(publishing, "stamps")));
   if (!published) return std::nullopt;
-  QD_RETURN_IF_ERROR(Clear(job));
+  output->Clear(ManifestFrom(Member(notes_, "manifest")));
+  if (Member(notes_, "is_folder") == true) output->DropStatistics();
   Report report{Text(Member(publishing, "report")), Text(Member(publishing, "text"))};
   if (const std::string file = Text(Member(publishing, "report_file")); !file.empty()) {
     QD_RETURN_IF_ERROR(job.resources.reach.CheckWrite(file));
@@ -112,7 +116,10 @@ absl::StatusOr<std::optional<Report>> Journal::Recover(const JobContext& job) co
 absl::Status Journal::Clear(const JobContext& job) const {
   if (!notes_.contains("destination")) return absl::OkStatus();
   QD_ASSIGN_OR_RETURN(const auto output, OpenOutput(job));
-  if (notes_.contains("manifest") && !output->Clear(ManifestFrom(notes_["manifest"]))) {
+  if (IsInherited()) {
+    job.observer.OnWarning(Text(notes_["destination"]) +
+                           " keeps its unfinished files, since another run had begun them");
+  } else if (notes_.contains("manifest") && !output->Clear(ManifestFrom(notes_["manifest"]))) {
     job.observer.OnWarning(Text(notes_["destination"]) +
                            " may be partly written, so the job's finished files are kept; the same "
                            "command finishes it");

@@ -37,6 +37,8 @@ class Journal {
   absl::Status Clear(const JobContext& job) const;
 
  private:
+  // The job took up work that was there before it, such as a part's.
+  bool IsInherited() const { return Member(notes_, "inherited") == true; }
   absl::Status Note(const Json& more);
   absl::StatusOr<std::unique_ptr<Output>> OpenOutput(const JobContext& job) const;
 

@@ -169,6 +169,10 @@ class FolderOutput final : public Output {
 
   void Discard(const Manifest& /*manifest*/) override { workspace_.Remove(); }
 
+  bool HasWorkOf(const Manifest& manifest) const override {
+    return !workspace_.FoldersOf(manifest.job).empty();
+  }
+
   Json Stamps() const override {
     Json stamps;
     for (const Entry& entry : manifest_->weights)

@@ -88,6 +88,8 @@ class Output {
   // The rest is for a later run to see to one that was killed, without planning again. It has that
   // run's manifest, less the means to open files.
   //
+  // Whether some run has left work of this job's. It is asked before Begin.
+  virtual bool HasWorkOf(const Manifest& /*manifest*/) const { return false; }
   // What tells this run's finished weights from any others. It is asked just before Publish.
   virtual Json Stamps() const { return {}; }
   // Whether the run that gave these stamps has published.

@@ -186,6 +186,10 @@ class PrefixOutput final : public OutputInStore {
     workspace_.RemoveClaim().IgnoreError();
   }
 
+  bool HasWorkOf(const Manifest& manifest) const override {
+    return workspace_.ReadClaim().value_or(std::nullopt).value_or(Claim()).job == manifest.job;
+  }
+
   bool Clear(const Manifest& manifest) override {
     const absl::StatusOr<std::optional<Claim>> claim = workspace_.ReadClaim();
     const absl::StatusOr<Listing> visible = workspace_.ListVisible();

@@ -40,9 +40,11 @@ class Workspace {
   // Refuses while any job runs for the destination. This one needs no Open either.
   absl::Status CheckIdle() const;
 
-  // Nor do these, which see to any release's workspace for `job`. The first says whether it holds a
-  // destination that was set aside, and the second removes it unless a run is at work there.
+  // Nor do these three, which are for any release's workspace for `job`.
+  std::vector<std::filesystem::path> FoldersOf(std::string_view job) const;
+  // Whether it holds a destination that was set aside.
   bool HoldsReplaced(std::string_view job) const;
+  // Unless a run is at work there.
   void RemoveIdle(std::string_view job) const;
 
   // Refuses while another job runs for the same destination. With `shared`, other parts of this job
@@ -86,7 +88,6 @@ class Workspace {
   // The other workspaces for this destination. With `of_other_jobs`, less those from which a part
   // of this job may be publishing.
   std::vector<std::filesystem::path> Others(bool of_other_jobs) const;
-  std::vector<std::filesystem::path> FoldersOf(std::string_view job) const;
 
   const std::filesystem::path prefix_;
   std::filesystem::path folder_;

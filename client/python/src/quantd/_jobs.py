@@ -90,6 +90,8 @@ class Jobs:
 
         After `timeout` seconds it raises TimeoutError. The job goes on, however the wait ends.
         """
+        # gRPC takes a deadline that is centuries away for one that has passed.
+        timeout = timeout if timeout is not None and timeout < 1e9 else None
         return conclude(follow(self._events(as_text("id", id), False, timeout), progress))
 
     def cancel(self, id: str) -> dict[str, Any]:
@@ -117,7 +119,7 @@ class Jobs:
             result = follow(self._events(id, True), progress)
         except BaseException as error:
             # Nothing was made, or the daemon is out of reach.
-            if isinstance(error, Error | SystemExit):
+            if isinstance(error, (Error if id is None else UnavailableError) | SystemExit):
                 raise
             try:
                 self._cancel(id or self._submit(spec, request_id), _CANCEL_SECONDS)

@@ -11,7 +11,7 @@ import warnings
 from pathlib import Path
 
 from quantd._errors import InvalidArgumentError
-from quantd._model.confinement import confine
+from quantd._model.confinement import confining
 from quantd._model.request import Request, cause_of, say
 
 
@@ -29,12 +29,12 @@ def _leave_nothing(work: str) -> None:
 
 
 def _answer(request: Request) -> None:
-    confine(request)
     # Collecting takes a fifth of these imports' time, and finds nothing.
     gc.disable()
-    import transformers
+    with confining(request):
+        import transformers
 
-    from quantd._model import calibrate, evaluate
+        from quantd._model import calibrate, evaluate
 
     gc.freeze()
     gc.enable()

@@ -91,10 +91,11 @@ def _all_but(secrets: list[str], path: str, rights: int) -> Iterator[tuple[str, 
 
 
 def _libraries() -> list[str]:
-    found = [*_PROGRAMS.split(), sys.prefix, sys.base_prefix, *sys.path, os.path.dirname(__file__)]
-    found += [os.path.dirname(found[-1]), *os.getenv("LD_LIBRARY_PATH", "").split(":")]
+    found = [*_PROGRAMS.split(), sys.prefix, sys.base_prefix, *sys.path]
+    found += os.getenv("LD_LIBRARY_PATH", "").split(":")
     # A build system may lay the package out as links to its files.
-    found.append(str(Path(__file__).resolve().parents[1]))
+    package = Path(__file__).parents[1]
+    found += [str(package), *(str(path) for path in package.rglob("*") if path.is_symlink())]
     for listing in glob.glob("/etc/ld.so.conf.d/*.conf"):
         found += Path(listing).read_text().splitlines()
     return [os.path.realpath(one) for one in found if one.startswith("/") and one != "/"]
@@ -122,7 +123,7 @@ def _forget_credentials(request: Request, on_hub: bool) -> None:
 def _watch(limits: _Limits, libraries: list[str]) -> None:
     of_others = tuple(os.path.join(one, "") for one in [*limits.places, *limits.caches])
     # A library may lie within a data root, and a data root within a library's folder.
-    folders = (os.path.join(one, "") for one in libraries)
+    folders = (os.path.join(one, "") for one in [*libraries, *filter(os.path.isabs, sys.path)])
     ours = tuple(one for one in folders if not any(other.startswith(one) for other in of_others))
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
@@ -140,10 +141,15 @@ def _watch(limits: _Limits, libraries: list[str]) -> None:
     sys.addaudithook(hook)
 
 
-def confine(request: Request) -> None:
-    """Before any library has opened a file of the user's, or has started a thread that will."""
+@contextlib.contextmanager
+def confining(request: Request) -> Iterator[None]:
+    """The body imports libraries, which read the variables and may link to files anywhere.
+
+    It must open no file of the user's, and start no thread that will.
+    """
     global _limits
     if request.reach is None:
+        yield
         return
     roots = [one.removesuffix(":ro") for one in request.reach["places"] if one.startswith("/")]
     secrets = [os.path.realpath(one) for one in request.reach["secrets"] if os.path.exists(one)]
@@ -151,6 +157,7 @@ def confine(request: Request) -> None:
     on_hub = bool(cache and request.text) and not request.text.startswith("/")
     _limits = _Limits(roots, secrets, [*cache, request.work], on_hub)
     _forget_credentials(request, on_hub)
+    yield
     libraries = _libraries()
     read = [*roots, *cache, *(os.environ[name] for name in _CERTIFICATES if os.getenv(name))]
     grants = [grant for path in read for grant in _all_but(secrets, path, landlock.READ)]

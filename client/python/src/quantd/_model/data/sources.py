@@ -133,6 +133,8 @@ def open_source(request: Request, splits: Sequence[str]) -> Source:
     datasets.disable_progress_bars()
     # It would ask a second service for column types, which the files have too.
     datasets.config.USE_PARQUET_EXPORT = False
+    # It would put a counter for PyTorch's loaders in /dev/shm, where a remote job may not write.
+    datasets.config.TORCH_AVAILABLE = False
     path = os.path.abspath(request.text)
     with refusing(request.text):
         if not os.path.exists(path) or _describes_its_files(path):
