@@ -11,7 +11,8 @@ import venv
 from pathlib import Path
 
 from tests.support.hub import ID, Hub
-from tests.support.models import read_model, weight, write_model
+from tests.support.jobs import Host
+from tests.support.models import read_files, read_model, weight, write_model
 
 # What auditwheel adds to a library's name.
 HASH = re.compile(r"-[0-9a-f]{8}(?=\.so)")
@@ -63,6 +64,11 @@ def test_the_whole_wheel_does_the_main_job_with_nothing_on_the_path(tmp_path):
         job = [python.with_name("quantctl"), "quantize", ID, "out", "--format=nvfp4"]
         subprocess.check_call(job, **options)
         version = subprocess.check_output([python, "-c", USE_ALL, ID], **options)
+        with Host(
+            tmp_path, "--allow-hub", path=python.with_name("quantd"), env=options["env"]
+        ) as host:
+            host.run("quantize", ID, host.root / "out", "--format=nvfp4")
+    assert read_files(host.root / "out") == read_files(tmp_path / "out")
     assert "a.weight_packed" in read_model(tmp_path / "out")
     assert version == Path("client/python/VERSION").read_text()
 

@@ -75,6 +75,16 @@ absl::Status CannotListen(std::string_view addresses) {
       "cannot listen on ", addresses, ": the port is busy, or the address is not this host's"));
 }
 
+// Casts read a fetched model where it is, or its bytes would all pass through the job's process.
+std::vector<std::string> RootsOf(const DaemonOptions& options) {
+  std::vector<std::string> roots = options.data_roots;
+  if (!options.jobs.allow_hub) return roots;
+  std::error_code error;
+  std::filesystem::create_directories(HubCache(), error);
+  if (!error) roots.push_back(HubCache() + ":ro");
+  return roots;
+}
+
 // What no client may read or write, even within a data root.
 std::vector<std::string> SecretsOf(const DaemonOptions& options) {
   std::vector<std::string> paths = CredentialPaths();
@@ -123,7 +133,7 @@ Daemon::~Daemon() {
 absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& options,
                                                       DeviceSet devices) {
   QD_RETURN_IF_ERROR(options.Check());
-  QD_ASSIGN_OR_RETURN(DataRoots roots, DataRoots::Open(options.data_roots, SecretsOf(options)));
+  QD_ASSIGN_OR_RETURN(DataRoots roots, DataRoots::Open(RootsOf(options), SecretsOf(options)));
   if ((!roots.empty() || !options.jobs.state_dir.empty()) && !options.access.files_over_tcp() &&
       std::ranges::none_of(options.listen, IsUnixAddress)) {
     LOG(WARNING)
@@ -160,7 +170,8 @@ absl::Status Daemon::OpenJobs(const DaemonOptions& options) {
     job_service_.Serve(status);
     return absl::OkStatus();
   }
-  Reach::Rules rules{engine_.roots().Specs(), SecretsOf(options)};
+  QD_ASSIGN_OR_RETURN(const DataRoots named, DataRoots::Open(options.data_roots));
+  Reach::Rules rules{named.Specs(), SecretsOf(options)};
   rules.places.insert(rules.places.end(), jobs.allow_bucket.begin(), jobs.allow_bucket.end());
   if (jobs.allow_hub) rules.hub_cache = std::filesystem::absolute(HubCache());
   QD_ASSIGN_OR_RETURN(Reach reach, Reach::Of(rules));

@@ -65,7 +65,8 @@ def test_a_model_from_the_hub_is_calibrated_and_evaluated_for_a_client_that_has_
         environment["QUANTD_PYTHON"] = sys.executable
         flags = "--format=nvfp4", "--calibrate", "--tokens=512"
         with Host(tmp_path, "--allow-hub", env=environment) as host:
-            host.run("quantize", ID, host.root / "out", *flags, env={})
+            said = host.run("quantize", ID, host.root / "out", *flags, "--json", env={}).stdout
+            assert json.loads(said)["shared_input"]
             judge = "evaluate", host.root / "out", "--against", ID, "--json", "--max-kl=1e-9"
             found = host.run(*judge, env={}, code=2)
             assert host.leftovers() == []
