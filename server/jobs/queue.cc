@@ -26,7 +26,8 @@ class Cursor {
   Cursor(const JobRecord& record, bool from_start) {
     if (from_start) return;
     past_ = record.events_size();
-    while (record.job().has_stage() && past_ > 0 && !record.events(--past_).has_stage()) {
+    for (int i = 0; record.job().has_stage() && i < record.events_size(); ++i) {
+      if (record.events(i).has_stage()) past_ = i;
     }
   }
 

@@ -84,6 +84,8 @@ class Round:
                 pass
         self.pause(0.3)
         (disk / "ballast").unlink(missing_ok=True)
+        # An end that a daemon has told and not stored is lost with it, and the job then resumes.
+        wait_for(lambda: self.host.daemon.metric("quantd_job_unstored") == 0)
 
     def drop_link(self):
         self.host.link.lose = "all"

@@ -11,7 +11,7 @@ import pytest
 from tests.jobs.conftest import FLAGS, HeldHost, small_model
 from tests.support.jobs import Host
 from tests.support.models import read_files, weight, write_model
-from tests.support.programs import ROOT, Daemon, quantctl, wait_for
+from tests.support.programs import QUANTCTL, ROOT, Daemon, program, quantctl, wait_for
 
 
 def test_a_job_that_keeps_crashing_fails_with_its_last_output_and_the_next_one_runs(held):
@@ -83,6 +83,13 @@ def large(tmp_path_factory):
     return folder
 
 
+def slow_host(folder, large):
+    """Each launch takes 30 ms, so a job lasts long enough to be caught."""
+    path = os.pathsep.join([os.path.dirname(QUANTCTL), os.environ["PATH"]])
+    options = {"path": program("tests/programs/test_daemon"), "env": os.environ | {"PATH": path}}
+    return Host(folder, f"--data-root={large}:ro", "--devices=a=30000", **options)
+
+
 def catch_midway(host, large, finished=0):
     """Returns a job that is frozen with some more files finished."""
     id = host.submit("quantize", large / "in", host.root / "out", *FLAGS)
@@ -94,7 +101,7 @@ def catch_midway(host, large, finished=0):
 
 
 def test_a_killed_job_resumes_from_its_finished_files(tmp_path, large):
-    with Host(tmp_path, f"--data-root={large}:ro") as host:
+    with slow_host(tmp_path, large) as host:
         id = catch_midway(host, large)
         host.restart(kill=True)
         done = host.jobs("wait", id, "--json")
@@ -104,7 +111,7 @@ def test_a_killed_job_resumes_from_its_finished_files(tmp_path, large):
 
 
 def test_a_cancelled_job_leaves_nothing_even_if_it_had_to_be_killed(tmp_path, large):
-    with Host(tmp_path, f"--data-root={large}:ro") as host:
+    with slow_host(tmp_path, large) as host:
         id = catch_midway(host, large)
         wait_for(lambda: host.daemon.metric("quantd_job_stalled_seconds", stage="write") > 0.5)
         assert "is cancelled" in host.jobs("cancel", id).stdout
@@ -112,7 +119,7 @@ def test_a_cancelled_job_leaves_nothing_even_if_it_had_to_be_killed(tmp_path, la
 
 
 def test_a_cancelled_job_keeps_the_files_of_a_part_that_it_took_up(tmp_path, large):
-    with Host(tmp_path, f"--data-root={large}:ro") as host:
+    with slow_host(tmp_path, large) as host:
         command = "quantize", large / "in", host.root / "out", *FLAGS
         host.run(*command, "--shard=0/8")
         id = catch_midway(host, large, len([*host.root.glob(".quantd-*/receipts/*.json")]))
