@@ -68,7 +68,7 @@ def compare(daemon, folder, flags, runs):
     same = filecmp.cmpfiles(folder / "local", folder / "remote", names, shallow=False)[0] == names
     print(f"{' '.join(flags)}: local {local:.2f} s, remote {remote:.2f} s, ", end="")
     print(f"{remote / local:.2f} times; the same bytes: {same}", flush=True)
-    for transport, interval in LOADS[: 2 + (DEVICE == "cuda")]:
+    for transport, interval in LOADS[: min(runs, 2 + (DEVICE == "cuda"))]:
         found = small_casts(daemon, transport, interval, in_turn)
         idle = numpy.percentile(found["idle"], 99)
         for name, samples in found.items():
