@@ -107,7 +107,7 @@ def _forget_credentials(request: Request, on_hub: bool) -> None:
     with contextlib.suppress(OSError):
         token = token or Path(request.hub_token_file).read_text().strip()
     for name in [*os.environ]:
-        if re.match(r"AWS_|HF_\w*(TOKEN(_PATH)?|CACHE)$|HUGGING_?FACE_", name):
+        if re.match(r"AWS_|HF_(TOKEN|\w*CACHE$)|HUGGING_?FACE_", name):
             del os.environ[name]
     for name in ("HOME", "HF_HOME", "XDG_CACHE_HOME"):
         os.environ[name] = os.path.join(request.work, "home")
