@@ -116,7 +116,7 @@ class Round:
     def judge(self, name):
         client, kind = self.clients[name], self.kinds[name]
         said, complaints = client.communicate(timeout=300)
-        while client.returncode != 0 and not complaints.startswith("Job "):
+        while client.returncode != 0 and not re.search("^Job ", complaints, re.MULTILINE):
             # It never had its job's id.
             assert re.search("cannot reach a daemon|cannot store the job", complaints), complaints
             self.attach(name)
