@@ -108,6 +108,10 @@ class Round:
             "link dropped": self.drop_link,
         }
         wait_for(lambda: self.host.processes() or self.is_over())
+        # On a fast host the jobs may end within a pause, so one fault has none before it.
+        if not self.faults and not self.is_over():
+            self.faults.append(self.rng.choice(["daemon killed", "process killed"]))
+            faults[self.faults[-1]]()
         self.pause(0.12)
         if not self.is_over():
             self.faults.append(self.rng.choices(list(faults), [3, 1, 4, 1, 1, 2, 2, 2, 1])[0])
