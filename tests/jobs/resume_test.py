@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 import tarfile
 
@@ -33,7 +34,8 @@ def test_a_job_that_may_crash_the_daemon_runs_alone_and_is_given_up(tmp_path, ll
     with HeldHost(tmp_path, llama, "--max-jobs=2") as host:
         first, second = host.hold("first"), host.hold("second")
         for crashes in range(1, 11):
-            host.await_hold(first)
+            for id in (first, second) if crashes <= 3 else (first,):
+                host.await_hold(id)
             host.restart(kill=True)
             assert crashes == 10 or host.show(second)["state"] == ("queued", "running")[crashes < 3]
         assert "daemon died 10 times" in host.jobs("wait", first, code=1).stderr
@@ -54,7 +56,7 @@ def test_a_process_that_outlives_its_daemon_ends_before_the_next_try(tmp_path, l
     with HeldHost(tmp_path, llama, python="trap '' TERM; exec sleep 300") as host:
         id = host.hold()
         host.stop(kill=True)
-        wait_for(lambda: not host.leaders())
+        wait_for(lambda: [*host.processes()[id].values()] == ["sleep 300 "])
         (survivor,) = host.processes()[id]
         host.start()
         wait_for(host.leaders)
@@ -66,10 +68,14 @@ def test_a_cancellation_outlasts_the_daemon(tmp_path, llama):
         id = host.hold()
         os.kill(host.leaders()[id][0], signal.SIGSTOP)
         with host.attach("verify", host.model) as other:
-            with pytest.raises(Exception, match="timed out"):
-                host.jobs("cancel", id, timeout=1)
-            assert "verdict" in host.record(id)
-            host.restart(kill=True)
+            assert other.stderr.readline().startswith("Job ")
+            # It waits for the job's end, and is killed so that the next daemon is not asked.
+            with subprocess.Popen([QUANTCTL, "jobs", "cancel", id, host.server]) as cancel:
+                wait_for(lambda: "verdict" in host.record(id))
+                host.stop(kill=True)
+                cancel.kill()
+            assert host.record(id)["job"]["state"] == "STATE_RUNNING"
+            host.start()
             assert other.wait(60) == 2
         assert "was cancelled" in host.jobs("wait", id, code=1).stderr
         assert host.show(id)["tries"] == 1 and host.leftovers() == []
