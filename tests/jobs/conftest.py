@@ -47,6 +47,8 @@ class HeldHost(Host):
 
     def await_hold(self, id):
         wait_for(lambda: "sleep 300 " in self.processes().get(id, {}).values())
+        # The daemon may hear of it later.
+        wait_for(lambda: self.show(id).get("stage") == "calibrate")
         return id
 
     def hold(self, name="held"):
