@@ -52,13 +52,17 @@ class TestDevice::TestStream final : public Stream {
 
   absl::Status Enqueue(const Launch& launch) override {
     QD_RETURN_IF_ERROR(device_.Admit(launch));
+    if (device_.bytes_per_second) turns_.push_back(device_.TakeTurn(launch));
     QD_RETURN_IF_ERROR(cpu_->Enqueue(launch));
     if (device_.faulty_conversions && launch.kernel.op == Op::kQuantize) Spoil(launch);
     if (device_.spoils && device_.spoils(launch)) Spoil(launch);
     return absl::OkStatus();
   }
 
-  absl::StatusOr<std::vector<double>> Finish() override { return cpu_->Finish(); }
+  absl::StatusOr<std::vector<double>> Finish() override {
+    absl::StatusOr<std::vector<double>> seconds = cpu_->Finish();
+    return seconds.ok() && device_.bytes_per_second ? std::exchange(turns_, {}) : seconds;
+  }
 
   absl::StatusOr<std::unique_ptr<Replay>> Record(std::span<const Launch> launches,
                                                  bool as_graph) override {
@@ -75,6 +79,7 @@ class TestDevice::TestStream final : public Stream {
  private:
   TestDevice& device_;
   std::unique_ptr<Stream> cpu_;
+  std::vector<double> turns_;
 };
 
 TestDevice::TestDevice(std::string id)
@@ -118,6 +123,18 @@ absl::Status TestDevice::Admit(const Launch& launch) {
   while (launch.bytes >= hold_from_) resumed_.Wait(mutex_);
   --held_;
   return failure_;
+}
+
+double TestDevice::TakeTurn(const Launch& launch) {
+  const std::chrono::duration<double> length(static_cast<double>(launch.bytes) / bytes_per_second.value_or(1));
+  std::chrono::steady_clock::time_point end;
+  {
+    const MutexLock lock(mutex_);
+    end = free_at_ = std::max(free_at_, std::chrono::steady_clock::now()) +
+                     std::chrono::duration_cast<std::chrono::nanoseconds>(length);
+  }
+  std::this_thread::sleep_until(end);
+  return length.count();
 }
 
 absl::StatusOr<Memory> TestDevice::Allocate(int64_t bytes) {

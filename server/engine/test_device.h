@@ -40,6 +40,8 @@ class TestDevice final : public Device {
   std::function<absl::Status()> before_launch;
   // If set, a benchmark's clock reads this for each launch, give or take 1%.
   std::optional<double> launch_seconds;
+  // If set, launches run one at a time in their order of arrival, and take real time at this rate.
+  std::optional<double> bytes_per_second;
   int other_processes = 0;
   std::optional<int64_t> free_bytes;
 
@@ -63,12 +65,15 @@ class TestDevice final : public Device {
  private:
   class TestStream;
   absl::Status Admit(const Launch& launch);
+  // Returns when the launch's turn is over, with the seconds that it lasted.
+  double TakeTurn(const Launch& launch);
 
   std::unique_ptr<Device> cpu_;
   DeviceInfo info_;
   Mutex mutex_;
   CondVar resumed_;
   int64_t hold_from_ ABSL_GUARDED_BY(mutex_) = INT64_MAX;
+  std::chrono::steady_clock::time_point free_at_ ABSL_GUARDED_BY(mutex_);
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
   std::vector<size_t> launches_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, std::vector<uint8_t>, std::less<>> exports_ ABSL_GUARDED_BY(mutex_);

@@ -1,5 +1,5 @@
-// The C++ side of service.py: loads on a daemon, and a bare gRPC server to compare it with.
-// Each mode but the last prints one number.
+// The C++ side of service.py and sharing.py: loads on a daemon, and a bare gRPC server to compare it with.
+// Each mode but the last two prints one number.
 //
 //   load echo ADDR                    serves Quantize with replies of mxfp8's size, and no work
 //   load calls ADDR CLIENTS CONNECTIONS ROWS     calls a second, of ROWS x 4096 BF16 to mxfp8
@@ -7,6 +7,8 @@
 //   load cycles ADDR COUNT            GPU bytes lost over COUNT register, cast and release cycles
 //   load paced ADDR message|ipc MICROSECONDS   small casts, at most so often, until stdin closes;
 //                                     then the start and the seconds of each
+//   load share ADDR message|ipc CALLS ROWS [CALLS ROWS]...   clients that each keep CALLS casts of
+//                                     ROWS x 4096 in flight; then the rows a second of each
 #include <cuda_runtime_api.h>
 #include <poll.h>
 #include <unistd.h>
@@ -199,6 +201,50 @@ absl::Status PrintPacedCalls(const std::string& address, bool ipc,
   return absl::OkStatus();
 }
 
+// Counts from the first second on, when every client is at full load.
+absl::StatusOr<double> RowRate(const std::string& address, bool ipc, int calls, int64_t rows,
+                               Clock::time_point start) {
+  constexpr double kFrom = 1, kUntil = 3;
+  QD_ASSIGN_OR_RETURN(const Client client,
+                      Client::Connect({.servers = {address}, .calls_in_flight = 1}));
+  std::optional<Lease> lease;
+  std::optional<SharedMemory> memory;
+  std::vector<Job> jobs;
+  if (ipc) {
+    const Connection& connection = *client.fleet().connections()[0];
+    memory.emplace(connection, lease.emplace(connection), calls * (rows * 4096 * 3 + 2048));
+    for (int i = 0; i < calls; ++i) jobs.push_back(memory->Take(rows, 4096));
+  }
+  const std::vector<uint16_t> values(ipc ? 0 : rows * 4096, 0x3F3F);
+  const TensorView tensor{DType::kBf16, rows, 4096, values.data()};
+  std::atomic<int64_t> casts = 0;
+  QD_RETURN_IF_ERROR(ThreadPool(calls).ForUntilError(calls, [&](int64_t i) {
+    while (SecondsSince(start) < kUntil) {
+      QD_RETURN_IF_ERROR(ipc ? client.Run({&jobs[i], 1})
+                             : client.Quantize({&tensor, 1}, "mxfp8").status());
+      const double now = SecondsSince(start);
+      casts += now > kFrom && now < kUntil ? 1 : 0;
+    }
+    return absl::OkStatus();
+  }));
+  return static_cast<double>(casts * rows) / (kUntil - kFrom);
+}
+
+absl::Status PrintShares(const std::vector<std::string>& words) {
+  const bool ipc = words.at(2) == "ipc";
+  if (ipc) CHECK_EQ(cudaFree(nullptr), cudaSuccess);
+  std::vector<double> rates((words.size() - 3) / 2);
+  const Clock::time_point start = Clock::now();
+  QD_RETURN_IF_ERROR(ThreadPool(static_cast<int>(rates.size()))
+                         .ForUntilError(std::ssize(rates), [&](int64_t i) -> absl::Status {
+    QD_ASSIGN_OR_RETURN(rates[i], RowRate(words[1], ipc, std::stoi(words[3 + 2 * i]),
+                                          std::stoi(words[4 + 2 * i]), start));
+    return absl::OkStatus();
+  }));
+  for (const double rate : rates) std::cout << rate << '\n';
+  return absl::OkStatus();
+}
+
 absl::StatusOr<double> Measure(const std::vector<std::string>& words) {
   if (words[0] == "calls")
     return CallRate(words[1], std::stoi(words.at(2)), std::stoi(words.at(3)),
@@ -219,6 +265,7 @@ int main(int argc, char** argv) {
     quantd::KeepLargeAllocations();
     const std::vector<std::string> words(argv + 1, argv + argc);
     if (words[0] == "echo") return quantd::ServeEcho(words[1]);
+    if (words[0] == "share") return quantd::PrintShares(words);
     if (words[0] == "paced")
       return quantd::PrintPacedCalls(words[1], words.at(2) == "ipc",
                                      std::chrono::microseconds(std::stoi(words.at(3))));

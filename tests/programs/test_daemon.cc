@@ -3,7 +3,8 @@
 //   hung      no launch ends
 //   busy      another process uses it
 //   faulty    its conversions are wrong, except in software
-//   a number  a launch's microseconds
+//   paced     it runs one launch at a time, at 200 MB/s
+//   a number  a launch's microseconds, as a benchmark reads them
 // The entry `gpu` is the host's first real GPU, where SIGUSR1 runs a kernel on an illegal address.
 // The check at start runs only with the entry `check`.
 #include <atomic>
@@ -28,6 +29,7 @@ std::unique_ptr<Device> NewTestDevice(const std::string& name, const std::string
   device->before_launch = [sticky = trait == "sticky"] {
     return sticky || spoiled ? absl::DataLossError("an illegal address") : absl::OkStatus();
   };
+  if (trait == "paced") device->bytes_per_second = 2e8;
   if (trait == "hung") device->Hold();
   if (trait == "busy") device->other_processes = 1;
   device->faulty_conversions = trait == "faulty";
