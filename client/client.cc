@@ -278,8 +278,12 @@ std::vector<std::span<Slab>> Client::Pack(std::span<Slab> slabs) const {
 }
 
 absl::Status Client::Send(std::span<Slab> slabs, Interruption* interruption) const {
-  // A region is in use until its call has been answered, so that is always waited for.
-  const SendOptions how{slabs[0].home, slabs[0].home == nullptr ? interruption : nullptr};
+  // A region is in use until its call has been answered, so that is always waited for. It does not
+  // outlast its connection.
+  const SendOptions how =
+      slabs[0].home != nullptr
+          ? SendOptions{.only = slabs[0].home}
+          : SendOptions{nullptr, interruption, options_.reconnect, options_.on_waiting};
   const Op op = slabs[0].cast.kernel.op;
   if (IsLocal(slabs[0])) {
     for (Slab& slab : slabs) QD_RETURN_IF_ERROR(slab.FindAmax());

@@ -33,6 +33,10 @@ struct ClientOptions {
   int64_t slab_bytes = kSlabBytes;
   // How long a call is retried while the daemons are busy.
   std::chrono::milliseconds patience = kBusyTime;
+  // How long a call is retried once every daemon is out of reach, if `patience` is no shorter.
+  std::chrono::milliseconds reconnect = kReconnectTime;
+  // Told, from any thread and once for each outage, that calls are waiting for a daemon.
+  std::function<void(const std::string& address)> on_waiting;
 };
 
 // A matrix in the caller's memory. Fold leading axes into its rows.

@@ -23,8 +23,6 @@ using std::chrono::milliseconds;
 using Clock = std::chrono::steady_clock;
 
 constexpr Clock::time_point kNotLost;
-// A daemon that is short of memory closes connections, and takes them again a moment later.
-constexpr std::chrono::seconds kReconnectTime(3);
 constexpr int kMaxGreetingsAtOnce = 256;
 
 std::mt19937_64& Random() {
@@ -81,6 +79,7 @@ absl::Status FromItemError(const v1::ItemError& error) {
 Call::Call(const Connection& connection, size_t slot)
     : connection_(connection), stub_(connection.stub(slot)), id_(NewId()) {
   context_.AddMetadata(kRequestIdKey, id_);
+  context_.AddMetadata(kClientKey, connection.name_);
   if (IsUnixAddress(connection.address_))
     context_.AddMetadata(kConnectionKey,
                          absl::StrCat(connection.name_, "-", slot % connection.stubs_.size()));
@@ -175,7 +174,7 @@ absl::Status Fleet::Send(const std::function<absl::Status(Call&)>& body, millise
   Interruption* const interruption = options.interruption;
   const Clock::time_point impatient = Clock::now() + patience;
   // Set while no daemon is left.
-  std::optional<Clock::time_point> hopeless;
+  std::optional<Clock::time_point> all_lost_at;
   milliseconds pause(2);
   for (int spoiled = 0;;) {
     Connection& chosen = Choose(options.only);
@@ -187,7 +186,7 @@ absl::Status Fleet::Send(const std::function<absl::Status(Call&)>& body, millise
     --chosen.calls_;
     if (status.ok()) {
       // A daemon that drains finishes the calls that it has, and is no less lost for that.
-      chosen.lost_at_.compare_exchange_strong(lost_at, kNotLost);
+      if (chosen.lost_at_.compare_exchange_strong(lost_at, kNotLost)) chosen.awaited_ = false;
       return status;
     }
     const Remedy remedy = RemedyFor(status);
@@ -196,10 +195,18 @@ absl::Status Fleet::Send(const std::function<absl::Status(Call&)>& body, millise
     if (remedy == Remedy::kMove) {
       chosen.lost_at_ = Clock::now();
       if (Choose(options.only).lost_at_.load() == kNotLost) continue;
-      if (!hopeless) hopeless = Clock::now() + std::min<milliseconds>(patience, kReconnectTime);
-      if (Clock::now() >= *hopeless) return GiveUp(chosen.address_, status);
+      if (!all_lost_at) all_lost_at = Clock::now();
+      // A daemon that answers with a fault of its own has been reached.
+      const bool answered = !absl::IsUnavailable(status) && !absl::IsCancelled(status);
+      const milliseconds waited =
+          std::chrono::duration_cast<milliseconds>(Clock::now() - *all_lost_at);
+      if (waited >=
+          std::min<milliseconds>(patience, answered ? kShortReconnectTime : options.reconnect))
+        return GiveUp(chosen.address_, status);
+      if (waited > std::chrono::seconds(1) && options.on_waiting && !chosen.awaited_.exchange(true))
+        options.on_waiting(chosen.address_);
     } else if (remedy == Remedy::kWait) {
-      hopeless.reset();
+      all_lost_at.reset();
       if (Clock::now() > impatient) return GiveUp(chosen.address_, status);
     } else if (remedy != Remedy::kResend || ++spoiled == kMaxSends) {
       return status;

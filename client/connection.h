@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "base/secrets.h"
 #include "client/credentials.h"
+#include "client/policy.h"
 #include "quantd/v1/quantd.grpc.pb.h"
 
 namespace quantd {
@@ -75,6 +76,8 @@ class Connection {
   // When a call last found it lost. The start of time, if one that began later has succeeded.
   std::atomic<std::chrono::steady_clock::time_point> lost_at_{};
   std::atomic<int64_t> losses_ = 0;
+  // A caller has been told that calls are waiting for it.
+  std::atomic<bool> awaited_ = false;
 };
 
 struct SendOptions {
@@ -82,6 +85,9 @@ struct SendOptions {
   const Connection* only = nullptr;
   // If it ends the call, its status is returned.
   Interruption* interruption = nullptr;
+  // These are as in ClientOptions.
+  std::chrono::milliseconds reconnect = kShortReconnectTime;
+  std::function<void(const std::string& address)> on_waiting;
 };
 
 // Daemons that share work. Thread-safe.
@@ -97,7 +103,7 @@ class Fleet {
 
   // Runs `body` with a call to the least busy daemon, and again as its failure's Remedy says. It
   // backs off for up to `patience`. A daemon that a call has moved from is left alone for as long
-  // as any other is left. With none left, it tries each in turn for a few seconds more.
+  // as any other is left. With none left, it tries each in turn for `options.reconnect` more.
   absl::Status Send(const std::function<absl::Status(Call&)>& body,
                     std::chrono::milliseconds patience, const SendOptions& options = {}) const;
 

@@ -34,6 +34,11 @@ inline constexpr int kMaxSends = 3;
 inline constexpr std::chrono::seconds kConnectTime(5);
 // The default for how long a call backs off.
 inline constexpr std::chrono::seconds kBusyTime(120);
+// The default for how long a call waits once every daemon is out of reach.
+inline constexpr std::chrono::seconds kReconnectTime(60);
+// The same where waiting longer cannot help. A daemon that is short of memory closes connections,
+// and takes them again a moment later.
+inline constexpr std::chrono::seconds kShortReconnectTime(3);
 // A call to a daemon that has vanished or frozen fails after the sum of these.
 inline constexpr std::chrono::seconds kPingInterval(10), kPingTimeout(20);
 // For which a daemon may be out of reach of a call about a job, and of a client that follows one.

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -21,7 +22,8 @@ namespace quantd {
 inline bool IsDeviceLost(const absl::Status& status) { return absl::IsDataLoss(status); }
 
 struct DeviceInfo {
-  // "GPU-" and the UUID, or "cpu", or "cpu-N" when there are several.
+  // "GPU-" and the UUID, "MIG-" and that of a MIG instance, "cpu", or "cpu-N" when there are
+  // several.
   std::string id;
   std::string model;
   // The NVIDIA driver's version, or the CPU's instruction set.
@@ -37,6 +39,14 @@ struct DeviceInfo {
   double peak_bytes_per_second = 0;
 };
 
+// What NVML says of a GPU, as far as it does. Readings in quantd.proto has each one's meaning.
+struct Readings {
+  std::optional<int64_t> sm_clock_mhz, max_sm_clock_mhz, memory_clock_mhz, max_memory_clock_mhz;
+  std::optional<int64_t> power_limit_watts, default_power_limit_watts, temperature_celsius;
+  std::optional<int64_t> corrected_ecc_errors, uncorrected_ecc_errors;
+  std::optional<int64_t> link_width, max_link_width;
+};
+
 // What a device is doing at the moment.
 struct DeviceState {
   int64_t free_bytes = 0;
@@ -44,6 +54,7 @@ struct DeviceState {
   std::vector<std::string> throttle_reasons;
   // Processes besides this one that have a context on it.
   int other_processes = 0;
+  Readings readings;
 };
 
 // Bytes that are given back when the last copy of this is destroyed, from any thread.

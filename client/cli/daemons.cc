@@ -54,10 +54,19 @@ absl::StatusOr<Servers> Servers::Find(const DaemonFlags& flags,
 }
 
 absl::StatusOr<Daemons> Daemons::Open(const DaemonFlags& flags,
-                                      const std::vector<std::string>& data_roots) {
+                                      const std::vector<std::string>& data_roots,
+                                      const decltype(ClientOptions::on_waiting)& on_waiting) {
   QD_ASSIGN_OR_RETURN(Servers servers, Servers::Find(flags, data_roots));
-  QD_ASSIGN_OR_RETURN(Client client, Client::Connect({.servers = servers.addresses,
-                                                      .credentials = flags.credentials}));
+  // Nothing starts a private daemon again.
+  const std::chrono::seconds reconnect =
+      servers.private_daemon ? kShortReconnectTime : std::chrono::seconds(flags.reconnect_seconds);
+  QD_ASSIGN_OR_RETURN(
+      Client client,
+      Client::Connect({.servers = servers.addresses,
+                       .credentials = flags.credentials,
+                       .patience = std::max(reconnect, kBusyTime),
+                       .reconnect = reconnect,
+                       .on_waiting = servers.private_daemon ? nullptr : on_waiting}));
   return Daemons{std::move(servers.private_daemon), std::move(client)};
 }
 

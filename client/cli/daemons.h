@@ -15,6 +15,7 @@ namespace quantd {
 struct DaemonFlags {
   std::vector<std::string> servers;
   Credentials credentials;
+  int reconnect_seconds = kReconnectTime.count();
   // For the private daemon.
   std::string devices;
 
@@ -33,8 +34,9 @@ struct Servers {
 
 // Those servers, with a client of them all.
 struct Daemons {
-  static absl::StatusOr<Daemons> Open(const DaemonFlags& flags,
-                                      const std::vector<std::string>& data_roots = {});
+  static absl::StatusOr<Daemons> Open(
+      const DaemonFlags& flags, const std::vector<std::string>& data_roots = {},
+      const decltype(ClientOptions::on_waiting)& on_waiting = nullptr);
 
   std::optional<Subprocess> private_daemon;
   Client client;

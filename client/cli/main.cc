@@ -32,6 +32,7 @@ class CommandLine {
         R"(echo '{"verify": {"checkpoint": "out"}}' | quantctl run-spec)",
         [this] { return RunSpec(common_); });
     run_spec.remove_option(run_spec.get_option("--json"));
+    AddReconnect(run_spec);
     app_.add_subcommand("run-stored")->group("")->callback([this] { chosen_ = RunStoredJob; });
     for (CLI::App* command : app_.get_subcommands(nullptr)) RefuseFlagsAsValues(*command);
   }
@@ -94,6 +95,7 @@ class CommandLine {
       return remote_.remote ? RunRemotely(common_, remote_, spec_) : RunAndPrint(common_, spec_);
     });
     AddJsonProgress(command);
+    AddReconnect(command);
     CLI::Option* remote =
         command
             .add_flag("--remote", remote_.remote,
@@ -112,6 +114,16 @@ class CommandLine {
         ->needs(remote)
         ->group("Daemon");
     return command;
+  }
+
+  void AddReconnect(CLI::App& command) {
+    command
+        .add_option("--reconnect-seconds", common_.daemons.reconnect_seconds,
+                    "How long a job waits once every --server is out of reach")
+        ->envname("QUANTD_RECONNECT_SECONDS")
+        ->check(CLI::Range(0, 1 << 20).description(""))
+        ->capture_default_str()
+        ->group("Daemon");
   }
 
   void AddJsonProgress(CLI::App& command) {

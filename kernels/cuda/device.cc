@@ -19,11 +19,10 @@
 namespace quantd::cuda {
 namespace {
 
-// As nvidia-smi and dcgm-exporter write it.
 std::string FormatUuid(const cudaUUID_t& uuid) {
   std::string text = absl::BytesToHexString({uuid.bytes, sizeof(uuid.bytes)});
   for (const size_t place : {20, 16, 12, 8}) text.insert(place, "-");
-  return "GPU-" + text;
+  return text;
 }
 
 absl::StatusOr<DeviceInfo> Describe(int ordinal) {
@@ -33,7 +32,7 @@ absl::StatusOr<DeviceInfo> Describe(int ordinal) {
   QD_RETURN_IF_ERROR(ToStatus(
       cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, ordinal), "describing a GPU"));
   return DeviceInfo{
-      .id = FormatUuid(properties.uuid),
+      .id = DeviceId(FormatUuid(properties.uuid), properties.name),
       .model = properties.name,
       .driver = DriverVersion(),
       .is_gpu = true,

@@ -39,6 +39,42 @@ void* Library() {
 
 #define QD_NVML(function, ...) CallIn<decltype(function)>(Library(), #function, __VA_ARGS__)
 
+// Null if there is none.
+nvmlDevice_t Find(const std::string& id) {
+  nvmlDevice_t device = nullptr;
+  return QD_NVML(nvmlDeviceGetHandleByUUID, id.c_str(), &device) == NVML_SUCCESS ? device : nullptr;
+}
+
+Readings ReadingsOf(nvmlDevice_t card) {
+  unsigned value = 0;
+  unsigned long long count = 0;
+  const auto valued = [&](nvmlReturn_t result, int64_t unit = 1) {
+    return result == NVML_SUCCESS ? std::optional(value / unit) : std::nullopt;
+  };
+  const auto errors = [&](nvmlMemoryErrorType_t type) {
+    return QD_NVML(nvmlDeviceGetTotalEccErrors, card, type, NVML_VOLATILE_ECC, &count) ==
+                   NVML_SUCCESS
+               ? std::optional<int64_t>(count)
+               : std::nullopt;
+  };
+  return {
+      .sm_clock_mhz = valued(QD_NVML(nvmlDeviceGetClockInfo, card, NVML_CLOCK_SM, &value)),
+      .max_sm_clock_mhz = valued(QD_NVML(nvmlDeviceGetMaxClockInfo, card, NVML_CLOCK_SM, &value)),
+      .memory_clock_mhz = valued(QD_NVML(nvmlDeviceGetClockInfo, card, NVML_CLOCK_MEM, &value)),
+      .max_memory_clock_mhz =
+          valued(QD_NVML(nvmlDeviceGetMaxClockInfo, card, NVML_CLOCK_MEM, &value)),
+      .power_limit_watts = valued(QD_NVML(nvmlDeviceGetEnforcedPowerLimit, card, &value), 1000),
+      .default_power_limit_watts =
+          valued(QD_NVML(nvmlDeviceGetPowerManagementDefaultLimit, card, &value), 1000),
+      .temperature_celsius =
+          valued(QD_NVML(nvmlDeviceGetTemperature, card, NVML_TEMPERATURE_GPU, &value)),
+      .corrected_ecc_errors = errors(NVML_MEMORY_ERROR_TYPE_CORRECTED),
+      .uncorrected_ecc_errors = errors(NVML_MEMORY_ERROR_TYPE_UNCORRECTED),
+      .link_width = valued(QD_NVML(nvmlDeviceGetCurrPcieLinkWidth, card, &value)),
+      .max_link_width = valued(QD_NVML(nvmlDeviceGetMaxPcieLinkWidth, card, &value)),
+  };
+}
+
 }  // namespace
 
 std::string DriverVersion() {
@@ -47,11 +83,24 @@ std::string DriverVersion() {
   return version.data();
 }
 
-void ReadManagementState(const std::string& uuid, DeviceState& state) {
-  nvmlDevice_t device = nullptr;
-  if (QD_NVML(nvmlDeviceGetHandleByUUID, uuid.c_str(), &device) != NVML_SUCCESS) return;
+std::string DeviceId(const std::string& uuid, const std::string& model) {
+  // An instance's model is its card's with its profile, as in "NVIDIA H100 80GB HBM3 MIG 3g.40gb".
+  const bool instance =
+      Find("GPU-" + uuid) == nullptr &&
+      (Find("MIG-" + uuid) != nullptr || model.find(" MIG ") != std::string::npos);
+  return (instance ? "MIG-" : "GPU-") + uuid;
+}
+
+void ReadManagementState(const std::string& id, DeviceState& state) {
+  nvmlDevice_t device = Find(id);
+  if (device == nullptr) return;
+  // An instance has processes of its own, and its card's clocks, power and link.
+  nvmlDevice_t card = nullptr;
+  if (QD_NVML(nvmlDeviceGetDeviceHandleFromMigDeviceHandle, device, &card) != NVML_SUCCESS)
+    card = device;
   unsigned long long reasons = 0;
-  QD_NVML(nvmlDeviceGetCurrentClocksEventReasons, device, &reasons);
+  QD_NVML(nvmlDeviceGetCurrentClocksEventReasons, card, &reasons);
+  state.readings = ReadingsOf(card);
   for (const auto& [bit, name] : kThrottleReasons) {
     if ((reasons & bit) != 0) state.throttle_reasons.emplace_back(name);
   }

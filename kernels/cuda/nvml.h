@@ -10,7 +10,10 @@ namespace quantd::cuda {
 // Empty if the library is missing.
 std::string DriverVersion();
 
-// Fills in the throttle reasons and the count of other processes, as far as they can be known.
-void ReadManagementState(const std::string& uuid, DeviceState& state);
+// The UUID as nvidia-smi writes it: after "MIG-" for a MIG instance, and otherwise after "GPU-".
+std::string DeviceId(const std::string& uuid, const std::string& model);
+
+// Fills in all but the free bytes, as far as it can be known.
+void ReadManagementState(const std::string& id, DeviceState& state);
 
 }  // namespace quantd::cuda

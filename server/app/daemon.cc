@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "absl/log/log.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "base/address.h"
@@ -105,6 +106,8 @@ absl::Status DaemonOptions::Check() const {
     return Invalid("TLS and tokens guard TCP addresses, and --listen has none; see --socket-mode");
   if (std::isnan(limits.max_kernel_seconds + limits.max_response_seconds + logging.slow_seconds))
     return Invalid("a count of seconds must be a number");
+  if (host_name.size() > 255 || !std::ranges::all_of(host_name, absl::ascii_isgraph))
+    return Invalid("--host-name takes up to 255 ASCII characters, with no space");
   if (metrics_listen != "off" && !HasPort(metrics_listen))
     return Invalid("--metrics-listen takes HOST:PORT or off");
   if (!health_listen.empty() && !HasPort(health_listen))
@@ -122,7 +125,7 @@ absl::Status DaemonOptions::Check() const {
 Daemon::Daemon(const DaemonOptions& options, DeviceSet devices, DataRoots roots)
     : on_lost_(options.on_lost),
       engine_(std::move(devices), std::move(roots), options.limits),
-      service_(engine_, options.logging, options.access.files_over_tcp()),
+      service_(engine_, options.host_name, options.logging, options.access.files_over_tcp()),
       job_service_(engine_.metrics(), options.logging, options.access.files_over_tcp()) {}
 
 Daemon::~Daemon() {

@@ -26,6 +26,8 @@ struct DaemonOptions {
   std::string metrics_listen = "127.0.0.1:7471";
   // HOST:PORT of a port that serves only health, with no TLS. Empty for none.
   std::string health_listen;
+  // What it tells clients that its host is called. Empty for the system's name.
+  std::string host_name;
   std::vector<std::string> data_roots;
   AccessOptions access;
   mode_t socket_mode = 0660;

@@ -124,6 +124,10 @@ void AddFlags(CLI::App& app, Flags& flags) {
   app.add_option("--devices", flags.devices,
                  "auto (every GPU, or the CPU if there is none), all, cpu, cpu:N, or a list of GPU "
                  "ordinals and UUIDs");
+  app.add_option("--host-name", flags.daemon.host_name,
+                 "What reports call this host. The default is the system's name for it")
+      ->envname("QUANTD_HOST_NAME")
+      ->type_name("NAME");
   app.add_option("--worker", flags.worker)->group("");
   app.add_option("--data-root", flags.daemon.data_roots,
                  "Lets clients name files beneath DIR; may be repeated")

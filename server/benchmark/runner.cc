@@ -15,6 +15,7 @@ constexpr int64_t kMaxCopies = 256;
 // A sample this long hides the cost of starting a graph, and the resolution of events.
 constexpr double kSampleSeconds = 2e-3;
 constexpr int64_t kMaxLaunchesPerSample = 512;
+constexpr int kSamplesPerReading = 10;
 
 bool IsCopy(const Cast& cast) { return cast.kernel.op == Op::kTraffic; }
 
@@ -24,6 +25,22 @@ int64_t BytesOf(const Cast& cast, bool written) {
   for (const Part part : kParts)
     bytes += cast.Writes(part) == written ? cast.ExtentOf(part).bytes() : 0;
   return bytes;
+}
+
+// Limits and counts of errors are the latest.
+void KeepWorst(DeviceState now, DeviceState& kept) {
+  for (const auto clock : {&Readings::sm_clock_mhz, &Readings::memory_clock_mhz}) {
+    if (kept.readings.*clock)
+      now.readings.*clock = std::min(now.readings.*clock, kept.readings.*clock);
+  }
+  now.readings.temperature_celsius =
+      std::max(now.readings.temperature_celsius, kept.readings.temperature_celsius);
+  now.other_processes = std::max(now.other_processes, kept.other_processes);
+  for (const std::string& reason : kept.throttle_reasons) {
+    if (std::ranges::count(now.throttle_reasons, reason) == 0)
+      now.throttle_reasons.push_back(reason);
+  }
+  kept = std::move(now);
 }
 
 }  // namespace
@@ -192,8 +209,10 @@ absl::StatusOr<BenchmarkResult> BenchmarkRunner::Run(const BenchmarkCase& spec) 
     QD_ASSIGN_OR_RETURN(const double traffic_seconds, TimeOnce(*traffic));
     result.seconds.push_back(cast_seconds / result.launches_per_sample);
     result.traffic_seconds.push_back(traffic_seconds / result.launches_per_sample);
+    // A throttle that comes with the load is gone soon after it.
+    if (sample % kSamplesPerReading == 0 || sample == spec.samples - 1)
+      KeepWorst(device_->State(), result.state);
   }
-  result.state = device_->State();
   return result;
 }
 

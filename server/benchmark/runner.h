@@ -34,6 +34,7 @@ struct BenchmarkResult {
   int launches_per_sample = 0;
   // The bytes that one sample touches. Under three times the cache, the cache helps.
   int64_t footprint = 0;
+  // The worst that was seen among the samples.
   DeviceState state;
 };
 

@@ -136,6 +136,7 @@ class SetRun : public std::enable_shared_from_this<SetRun> {
     waiting_.pop_back();
     ++running_;
     running_bytes_ += bytes;
+    part.client = request_.client;
     part.wanted = request_.wanted;
     part.done = [self = shared_from_this(), bytes] { self->Advance(1, bytes); };
     return [this, &part] { submit_(part); };

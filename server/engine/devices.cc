@@ -74,7 +74,9 @@ absl::StatusOr<Devices> Choose(std::string_view choice, std::string& cpu_reason)
 
 bool SameDeviceId(std::string_view a, std::string_view b) {
   const auto bare = [](std::string_view id) {
-    return absl::StartsWithIgnoreCase(id, "GPU-") ? id.substr(4) : id;
+    return absl::StartsWithIgnoreCase(id, "GPU-") || absl::StartsWithIgnoreCase(id, "MIG-")
+               ? id.substr(4)
+               : id;
   };
   return absl::EqualsIgnoreCase(bare(a), bare(b));
 }

@@ -55,7 +55,7 @@ using Prover = std::function<absl::StatusOr<ReadyDevice>(std::unique_ptr<Device>
 // Fails only if every device does.
 absl::StatusOr<DeviceSet> ProveAll(FoundDevices found, const Prover& prove = Prove);
 
-// Whether two ids name one device, whatever their case and with or without "GPU-".
+// Whether two ids name one device, whatever their case and with or without "GPU-" or "MIG-".
 bool SameDeviceId(std::string_view a, std::string_view b);
 
 }  // namespace quantd

@@ -101,6 +101,7 @@ TEST(DevicesTest, ReadsTheChoice) {
   EXPECT_THAT(FindDevices("cpu:0"), IsRefused("from 1 to"));
   EXPECT_THAT(FindDevices("99"), IsRefused("--devices 99"));
   EXPECT_TRUE(SameDeviceId("GPU-ab12", "AB12"));
+  EXPECT_TRUE(SameDeviceId("MIG-ab12", "GPU-ab12"));
   EXPECT_FALSE(SameDeviceId("GPU-ab12", "GPU-ab13"));
 }
 

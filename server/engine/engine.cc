@@ -26,9 +26,11 @@ int BulkLanes(const DeviceInfo& info, size_t devices) {
   return info.is_gpu ? std::clamp(cores, 4, 16) : std::clamp(cores / 2, 2, 8);
 }
 
-Transport TransportOf(const Buffer& buffer) {
-  if (buffer.is<RegionBytes>()) return Transport::kIpc;
-  return buffer.is<FileBytes>() ? Transport::kFile : Transport::kMessage;
+// Messages are counted where they arrive and leave.
+void CountTransfer(Metrics& metrics, const Buffer& buffer) {
+  if (!buffer.is<RegionBytes>() && !buffer.is<FileBytes>()) return;
+  metrics.RecordTransfer(buffer.is<FileBytes>() ? Transport::kFile : Transport::kIpc, buffer.output,
+                         buffer.extent.bytes());
 }
 
 }  // namespace
@@ -55,11 +57,7 @@ Engine::Engine(DeviceSet devices, DataRoots roots, const Limits& limits)
                            metrics.RecordKernel(launch.kernel, Source::kRequest, 1, launch.bytes,
                                                 seconds);
                          },
-                     .moved =
-                         [this](const Buffer& buffer) {
-                           metrics_.RecordTransfer(TransportOf(buffer), buffer.output,
-                                                   buffer.extent.bytes());
-                         },
+                     .moved = [this](const Buffer& buffer) { CountTransfer(metrics_, buffer); },
                      .copy_files = std::bind_front(&Courtesy::Run, &courtesy_)},
         .on_batch = [&metrics](int items, double waited) { metrics.RecordBatch(items, waited); },
         .on_queue_depth = [&metrics](int change) { metrics.ChangeQueueDepth(change); },

@@ -150,8 +150,10 @@ absl::Status Executor::RunOnDevice(std::span<Item* const> items, const Layout& l
   const absl::StatusOr<std::vector<double>> seconds = stream_->Finish();
   QD_RETURN_IF_ERROR(seconds.status());
   QD_RETURN_IF_ERROR(status);
-  for (size_t i = 0; i < seconds->size(); ++i)
+  for (size_t i = 0; i < seconds->size(); ++i) {
     observer_.launched(list.launches()[i], (*seconds)[i]);
+    kernel_seconds_ += (*seconds)[i];
+  }
   return absl::OkStatus();
 }
 

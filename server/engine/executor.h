@@ -6,6 +6,7 @@
 #include <memory>
 #include <set>
 #include <span>
+#include <utility>
 
 #include "absl/status/statusor.h"
 #include "kernels/device.h"
@@ -60,6 +61,8 @@ class Executor {
 
   // Gives each item its status and result. Returns the device's failure, if it had one.
   absl::Status Run(std::span<Item* const> items);
+  // The device's time for the kernels that have run since the last call.
+  double TakeKernelSeconds() { return std::exchange(kernel_seconds_, 0); }
 
  private:
   class Layout;
@@ -84,6 +87,7 @@ class Executor {
   const Observer observer_;
   std::unique_ptr<Stream> stream_;
   Memory staging_, arena_;
+  double kernel_seconds_ = 0;
   // The types whose calibrated kernels have passed their check.
   std::set<DType> checked_;
 };

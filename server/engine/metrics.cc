@@ -59,6 +59,9 @@ Metrics::Metrics(int64_t budget_bytes)
     transfers_[i++] = {&transfers.Add({{"transport", transport}, {"direction", "in"}}),
                        &transfers.Add({{"transport", transport}, {"direction", "out"}})};
   }
+  // A rate would miss the first calls of a series that only appeared with them.
+  for (const char* rpc : {"Quantize", "Dequantize", "Amax"})
+    durations_.Add({{"rpc", rpc}}, SecondsBuckets());
   for (const char* rpc : {"GetInfo", "Quantize", "Dequantize", "Amax", "Lease", "Benchmark",
                           "Probe", "SubmitJob", "GetJob", "ListJobs", "WatchJob", "CancelJob"})
     requests_.Add({{"rpc", rpc}, {"code", "OK"}});

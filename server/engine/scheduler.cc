@@ -18,6 +18,9 @@ constexpr size_t kMaxBatchItems = 4096;
 // How long queued work may hold off the next step of a benchmark.
 constexpr std::chrono::milliseconds kTurnBetweenSteps(50);
 
+// The weight that a kernel's earlier batches keep with each new one.
+constexpr double kPaceKept = 0.75;
+
 // An empty item still costs something.
 int64_t LoadOf(const Item& item) { return item.cast.Bytes() + 256; }
 
@@ -59,7 +62,13 @@ void Scheduler::Submit(Request& request, std::vector<Item*> items) {
     if (stopped_.ok()) {
       Queue& queue = small ? small_ : bulk_;
       options_.on_queue_depth(static_cast<int>(items.size()));
-      queue.waiting.push_back({&request, {items.begin(), items.end()}, Clock::now()});
+      Waiting& waiting = queue.waiting.emplace_back(Waiting{.since = Clock::now()});
+      Shares::Account& account =
+          shares_.Arrive(request.client, static_cast<int>(items.size()), waiting.since);
+      for (Item* item : items) {
+        waiting.items.push_back({&request, item, &account, Foresee(queue, *item)});
+        if (small) account.ready += waiting.items.back().foreseen;
+      }
       if (queue.Ready()) wake = &queue.wake;
     } else {
       for (Item* item : items) refused.emplace_back(&request, item).item->status = stopped_;
@@ -69,52 +78,103 @@ void Scheduler::Submit(Request& request, std::vector<Item*> items) {
   Complete(refused);
 }
 
-// Takes the first item, and with it every waiting item of the same kernel that fits.
+Scheduler::Pace& Scheduler::Queue::PaceOf(const Kernel& kernel) {
+  const auto found = std::ranges::find(paces, kernel, &Pace::kernel);
+  return found == paces.end() ? paces.emplace_back(kernel) : *found;
+}
+
+// Nobody is held back for an item that may stall on storage, or for a calibrated one on a GPU,
+// which leaves most of it free.
+double Scheduler::Foresee(Queue& queue, const Item& item) const {
+  if (item.UsesFiles() || (item.cast.kernel.calibrated && device_.info().is_gpu)) return 0;
+  const Pace& pace = queue.PaceOf(item.cast.kernel);
+  return pace.bytes == 0 ? 0 : static_cast<double>(LoadOf(item)) * pace.seconds / pace.bytes;
+}
+
+// Takes the first item of the client that is furthest behind, and with it every waiting item of the
+// same kernel that fits. Takes nothing if every client must wait.
 std::vector<Scheduler::Taken> Scheduler::TakeBatch(Queue& queue) {
-  const Waiting& first = queue.waiting.front();
-  const Kernel kernel = first.items.front()->cast.kernel;
-  const std::chrono::duration<double> waited = Clock::now() - first.since;
+  const Clock::time_point now = Clock::now();
+  const bool shared = shares_.IsShared(now);
+  if (shared)
+    queue.waiting.sort(
+        [](const auto& a, const auto& b) { return a.account().used < b.account().used; });
   std::vector<Taken> batch;
+  std::chrono::duration<double> waited{};
   int64_t staged = 0, held = 0, bytes = 0;
-  bool full = false;
+  double foreseen = 0;
+  bool full = false, may_start = true;
+  const Shares::Account* asked = nullptr;
   std::list<Waiting> served;
-  for (auto waiting = queue.waiting.begin(); waiting != queue.waiting.end() && !full;) {
-    const size_t taken = std::erase_if(waiting->items, [&](Item* item) {
-      if (full || item->cast.kernel != kernel) return false;
-      staged += item->StagedBytes();
-      held += item->HeldBytes();
-      bytes += item->cast.Bytes();
+  for (auto next = queue.waiting.begin(); next != queue.waiting.end() && !full;) {
+    const auto waiting = next++;
+    if (shared && std::exchange(asked, &waiting->account()) != &waiting->account())
+      may_start = shares_.MayStart(*asked);
+    if (!may_start) continue;
+    if (batch.empty()) waited = now - waiting->since;
+    const size_t taken = std::erase_if(waiting->items, [&](const Taken& one) {
+      const Item& item = *one.item;
+      if (full || (!batch.empty() && item.cast.kernel != batch[0].item->cast.kernel)) return false;
+      staged += item.StagedBytes();
+      held += item.HeldBytes();
+      bytes += item.cast.Bytes();
+      foreseen += one.foreseen;
       // Reading a file is the slow step, so each gets a lane to itself once it is worth one.
-      const int64_t most = item->UsesFiles() ? kSmallRequestBytes : kStagingBytes;
-      full = !batch.empty() && (staged > most || held > 4 * kStagingBytes ||
-                                bytes > kMaxBatchBytes || batch.size() == kMaxBatchItems);
-      if (!full) batch.push_back({waiting->request, item});
+      const int64_t most = item.UsesFiles() ? kSmallRequestBytes : kStagingBytes;
+      full = !batch.empty() &&
+             (staged > most || held > 4 * kStagingBytes || bytes > kMaxBatchBytes ||
+              batch.size() == kMaxBatchItems || (shared && foreseen > Shares::kTurnSeconds));
+      if (!full) batch.push_back(one);
       return !full;
     });
-    const auto current = waiting++;
-    if (current->items.empty()) {
-      queue.waiting.erase(current);
+    if (waiting->items.empty()) {
+      queue.waiting.erase(waiting);
     } else if (taken > 0) {
-      served.splice(served.end(), queue.waiting, current);
+      served.splice(served.end(), queue.waiting, waiting);
     }
   }
   queue.waiting.splice(queue.waiting.end(), served);
+  if (batch.empty()) return batch;
+  for (const Taken& one : batch) {
+    if (&queue == &small_) one.account->ready -= one.foreseen;
+    shares_.Start(*one.account, one.foreseen);
+  }
   options_.on_queue_depth(-static_cast<int>(batch.size()));
   options_.on_batch(static_cast<int>(batch.size()), waited.count());
   return batch;
 }
 
+void Scheduler::Settle(Queue& queue, const std::vector<Taken>& batch, double seconds) {
+  const Clock::time_point now = Clock::now();
+  double bytes = 0;
+  for (const Taken& one : batch) bytes += static_cast<double>(LoadOf(*one.item));
+  for (const Taken& one : batch)
+    shares_.End(*one.account, one.foreseen,
+                seconds * static_cast<double>(LoadOf(*one.item)) / bytes, now);
+  if (seconds == 0) return;
+  Pace& pace = queue.PaceOf(batch[0].item->cast.kernel);
+  pace.seconds = pace.seconds * kPaceKept + seconds;
+  pace.bytes = pace.bytes * kPaceKept + bytes;
+}
+
+// What starts or ends in one queue can let a client go on in the other.
+void Scheduler::WakeLanes() {
+  for (Queue* queue : {&small_, &bulk_}) {
+    if (queue->Ready()) queue->wake.NotifyOne();
+  }
+}
+
 absl::Status Scheduler::RunBatch(Executor& executor, const std::vector<Taken>& batch) {
   std::vector<Item*> wanted;
-  for (const auto& [request, item] : batch) {
-    item->status = request->wanted();
-    if (item->status.ok()) wanted.push_back(item);
+  for (const Taken& one : batch) {
+    one.item->status = one.request->wanted();
+    if (one.item->status.ok()) wanted.push_back(one.item);
   }
   return wanted.empty() ? absl::OkStatus() : executor.Run(wanted);
 }
 
 void Scheduler::Complete(const std::vector<Taken>& batch) {
-  for (const auto& [request, item] : batch) {
+  for (const auto& [request, item, account, foreseen] : batch) {
     load_ -= LoadOf(*item);
     item->buffers[kStatistics].retained = {};
     if (lost_ && absl::IsUnavailable(item->status) && options_.hand_over(*request, *item)) continue;
@@ -130,20 +190,24 @@ void Scheduler::Complete(const std::vector<Taken>& batch) {
 void Scheduler::RunLane(bool small) {
   const MutexLock lock(mutex_);
   Queue& queue = small ? small_ : bulk_;
-  while (true) {
-    while (stopped_.ok() && (alone_ || !queue.Ready())) queue.wake.Wait(mutex_);
-    if (!stopped_.ok()) break;
-    const std::vector<Taken> batch = TakeBatch(queue);
+  while (stopped_.ok()) {
+    const std::vector<Taken> batch =
+        !alone_ && queue.Ready() ? TakeBatch(queue) : std::vector<Taken>();
+    if (batch.empty()) {
+      queue.wake.Wait(mutex_);
+      continue;
+    }
     std::unique_ptr<Executor> executor = std::move(queue.idle.back());
     queue.idle.pop_back();
     ++running_;
-    if (queue.Ready()) queue.wake.NotifyOne();
+    WakeLanes();
     mutex_.Unlock();
     NoteFailure(RunBatch(*executor, batch));
     mutex_.Lock();
+    Settle(queue, batch, executor->TakeKernelSeconds());
     queue.idle.push_back(std::move(executor));
     --running_;
-    if (queue.Ready()) queue.wake.NotifyOne();
+    WakeLanes();
     batch_ended_.NotifyAll();
     mutex_.Unlock();
     Complete(batch);
@@ -176,9 +240,7 @@ absl::Status Scheduler::RunAlone(const std::function<absl::Status()>& step) {
   NoteFailure(status);
   const MutexLock lock(mutex_);
   alone_ = false;
-  for (Queue* queue : {&small_, &bulk_}) {
-    if (!queue->waiting.empty()) queue->wake.NotifyOne();
-  }
+  WakeLanes();
   return status;
 }
 
@@ -220,9 +282,8 @@ void Scheduler::Stop(const absl::Status& why) {
     const MutexLock lock(mutex_);
     stopped_.Update(why);
     for (Queue* queue : {&small_, &bulk_}) {
-      for (const Waiting& waiting : std::exchange(queue->waiting, {})) {
-        for (Item* item : waiting.items) failed.push_back({waiting.request, item});
-      }
+      for (const Waiting& waiting : std::exchange(queue->waiting, {}))
+        failed.insert(failed.end(), waiting.items.begin(), waiting.items.end());
       queue->wake.NotifyAll();
     }
   }

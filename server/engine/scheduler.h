@@ -3,7 +3,7 @@
 // Threads called lanes each take what is already waiting, with no timer, and run it as one batch.
 // Small requests have lanes of their own, so they never wait behind large ones. Those run one
 // batch at a time, while the others send responses, so that requests gather into fewer launches as
-// the load rises. Large ones take turns, a batch at a time.
+// the load rises. `Shares` says which client goes next, and one client's requests take turns.
 #pragma once
 
 #include <array>
@@ -19,6 +19,7 @@
 #include "base/mutex.h"
 #include "base/watchdog.h"
 #include "server/engine/executor.h"
+#include "server/engine/shares.h"
 #include "server/engine/work.h"
 
 namespace quantd {
@@ -63,10 +64,26 @@ class Scheduler {
   bool lost() const { return lost_; }
 
  private:
-  struct Waiting {
+  struct Taken {
     Request* request;
-    std::deque<Item*> items;
+    Item* item;
+    Shares::Account* account = nullptr;
+    // The device's seconds that it should take.
+    double foreseen = 0;
+  };
+
+  // What is left of one request. It is never empty.
+  struct Waiting {
+    std::deque<Taken> items;
     std::chrono::steady_clock::time_point since;
+
+    Shares::Account& account() const { return *items.front().account; }
+  };
+
+  // Sums over a kernel's recent batches.
+  struct Pace {
+    Kernel kernel;
+    double seconds = 0, bytes = 0;
   };
 
   struct Queue {
@@ -74,17 +91,19 @@ class Scheduler {
     CondVar wake;
     // A batch needs one. The last to be given back is taken first, so few ever hold memory.
     std::vector<std::unique_ptr<Executor>> idle;
+    std::vector<Pace> paces;
 
+    Pace& PaceOf(const Kernel& kernel);
     bool Ready() const { return !idle.empty() && !waiting.empty(); }
-  };
-
-  struct Taken {
-    Request* request;
-    Item* item;
   };
 
   void RunLane(bool small);
   std::vector<Taken> TakeBatch(Queue& queue) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  double Foresee(Queue& queue, const Item& item) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Charges the batch's clients for its kernels' `seconds`.
+  void Settle(Queue& queue, const std::vector<Taken>& batch, double seconds)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void WakeLanes() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status RunBatch(Executor& executor, const std::vector<Taken>& batch);
   void Complete(const std::vector<Taken>& batch) ABSL_LOCKS_EXCLUDED(mutex_);
   // Ends what is queued, and all that is submitted from now on.
@@ -105,6 +124,7 @@ class Scheduler {
   mutable Mutex mutex_;
   CondVar batch_ended_;
   Queue small_ ABSL_GUARDED_BY(mutex_), bulk_ ABSL_GUARDED_BY(mutex_);
+  Shares shares_ ABSL_GUARDED_BY(mutex_);
   int running_ ABSL_GUARDED_BY(mutex_) = 0;
   bool alone_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Status stopped_ ABSL_GUARDED_BY(mutex_), loss_ ABSL_GUARDED_BY(mutex_);

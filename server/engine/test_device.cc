@@ -126,7 +126,8 @@ absl::Status TestDevice::Admit(const Launch& launch) {
 }
 
 double TestDevice::TakeTurn(const Launch& launch) {
-  const std::chrono::duration<double> length(static_cast<double>(launch.bytes) / bytes_per_second.value_or(1));
+  const std::chrono::duration<double> length(static_cast<double>(launch.bytes) /
+                                             bytes_per_second.value_or(1));
   std::chrono::steady_clock::time_point end;
   {
     const MutexLock lock(mutex_);

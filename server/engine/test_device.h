@@ -43,6 +43,8 @@ class TestDevice final : public Device {
   // If set, launches run one at a time in their order of arrival, and take real time at this rate.
   std::optional<double> bytes_per_second;
   int other_processes = 0;
+  std::vector<std::string> throttle_reasons;
+  Readings readings;
   std::optional<int64_t> free_bytes;
 
   // Zeroed memory that Import finds under `handle`.
@@ -53,7 +55,9 @@ class TestDevice final : public Device {
   const DeviceInfo& info() const override { return info_; }
   DeviceState State() override {
     return {.free_bytes = free_bytes.value_or(cpu_->State().free_bytes),
-            .other_processes = other_processes};
+            .throttle_reasons = throttle_reasons,
+            .other_processes = other_processes,
+            .readings = readings};
   }
   absl::StatusOr<Memory> Allocate(int64_t bytes) override;
   absl::StatusOr<Memory> AllocateStaging(int64_t bytes) override;

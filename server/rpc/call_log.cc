@@ -29,6 +29,11 @@ std::string ConnectionOf(const grpc::ServerContextBase& context) {
   return peer.starts_with("unix") ? "unix:" + GivenName(context, kConnectionKey) : peer;
 }
 
+std::string ClientOf(const grpc::ServerContextBase& context) {
+  const std::string name = GivenName(context, kClientKey);
+  return name == "-" ? ConnectionOf(context) : name;
+}
+
 void CallLog::NoteFailedItem(const absl::Status& status) {
   ++failed_items_;
   first_failure_.Update(status);
@@ -41,6 +46,12 @@ void CallLog::End(const absl::Status& status, bool stream) {
   metrics_.RecordCall(rpc_, status.code(), seconds);
   const absl::Status& failure = status.ok() ? first_failure_ : status;
   if (!options_.enabled || (failure.ok() && (stream || seconds < options_.slow_seconds))) return;
+  // Clients send such a call again, so a healthy job can meet any number of these.
+  if (absl::IsResourceExhausted(status) && status.message().starts_with("busy:")) {
+    LOG_EVERY_N_SEC(INFO, 10) << "event=busy rpc=" << rpc_ << " count=" << COUNTER + 1
+                              << " reason=\"" << status.message() << '"';
+    return;
+  }
   LOG(WARNING) << absl::StrFormat(
       R"(event=%s rpc=%s id=%s peer=%s seconds=%.3f failed_items=%d code=%s error="%s")",
       failure.ok() ? "slow" : "failed", rpc_, GivenName(context_, kRequestIdKey),

@@ -19,6 +19,9 @@ struct LogOptions {
 // Names the call's connection. Connections to a Unix socket share a name, unless they give one.
 std::string ConnectionOf(const grpc::ServerContextBase& context);
 
+// Names the call's client, which is its connection unless it gives a name.
+std::string ClientOf(const grpc::ServerContextBase& context);
+
 inline grpc::Status ToGrpc(const absl::Status& status) {
   return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
 }

@@ -35,6 +35,18 @@ int64_t ResponseBytes(const Item& item) {
   return bytes;
 }
 
+int64_t MessageBytesOf(const Item& item, bool out) {
+  size_t bytes = 0;
+  Item::ForEachBuffer(item, [&](const Buffer& buffer) {
+    if (buffer.output != out) return;
+    if (const auto* message = std::get_if<MessageBytes>(&buffer.location))
+      bytes += message->content.size();
+    if (const auto* statistics = std::get_if<StatisticsBytes>(&buffer.location))
+      bytes += statistics->mean_squares.size() + statistics->low_rank.size();
+  });
+  return static_cast<int64_t>(bytes);
+}
+
 // gRPC would keep a request until its response has left, counted by no budget if it is refused.
 grpc::ByteBuffer& Consumable(const grpc::ByteBuffer* request) {
   return *const_cast<grpc::ByteBuffer*>(request);
@@ -62,6 +74,8 @@ absl::StatusOr<RegionLease::Registered> Register(Engine& engine, RegionLease& le
 
 void RecordBenchmark(Metrics::OfDevice& metrics, const Kernel& kernel,
                      const BenchmarkResult& result) {
+  // Its times say nothing about the card.
+  if (result.state.other_processes > 0) return;
   const int64_t launches = std::ssize(result.seconds) * result.launches_per_sample;
   metrics.RecordKernel(
       kernel, Source::kBenchmark, launches, launches * result.bytes,
@@ -91,6 +105,7 @@ class Service::CastCall final : public grpc::ServerUnaryReactor {
       End(refusal);
       return;
     }
+    request_.client = ClientOf(context);
     request_.wanted = [&context] { return Wanted(context); };
     request_.done = [this, &context, &response] {
       const absl::Status status = Wanted(context);
@@ -137,10 +152,20 @@ class Service::CastCall final : public grpc::ServerUnaryReactor {
     }
     const int64_t held = engine_.HeldBy(request_) + message.items_size() * kItemOverhead;
     QD_ASSIGN_OR_RETURN(reservation_, engine_.budget().Reserve(ConnectionOf(context), held));
+    CountTransfer(/*out=*/false);
     return absl::OkStatus();
   }
 
+  // Here, since a device may read a message's bytes twice.
+  void CountTransfer(bool out) {
+    int64_t bytes = 0;
+    for (const Item& item : request_.items)
+      bytes += item.status.ok() ? MessageBytesOf(item, out) : 0;
+    engine_.metrics().RecordTransfer(Transport::kMessage, out, bytes);
+  }
+
   void Respond(ResponseMessage& response) {
+    CountTransfer(/*out=*/true);
     for (Item& item : request_.items) {
       auto& result = *response.add_results();
       if (item.device) result.set_device(engine_.devices().devices[*item.device].info().id);
@@ -192,8 +217,10 @@ DecodeContext Service::ReachOf(const grpc::ServerContextBase& context) const {
           CheckMayNameFiles(context, files_over_tcp_ || engine_.roots().empty(), "files")};
 }
 
-Service::Service(Engine& engine, const LogOptions& logging, bool files_over_tcp)
+Service::Service(Engine& engine, std::string host_name, const LogOptions& logging,
+                 bool files_over_tcp)
     : engine_(engine),
+      host_name_(std::move(host_name)),
       logging_(logging),
       files_over_tcp_(files_over_tcp),
       unread_(std::chrono::duration<double>(engine.limits().max_response_seconds)),
@@ -206,6 +233,7 @@ Service::Service(Engine& engine, const LogOptions& logging, bool files_over_tcp)
                                const grpc::ByteBuffer* /*empty*/, v1::GetInfoResponse* info) {
     return Serve("GetInfo", *context, [&](CallLog& /*log*/) {
       *info = Describe(engine_);
+      if (!host_name_.empty()) info->set_host(host_name_);
       if (!ReachOf(*context).files.ok()) info->set_file_buffers(false);
       return absl::OkStatus();
     });

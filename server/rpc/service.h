@@ -15,7 +15,8 @@ namespace quantd {
 // Every method takes its request as bytes, where the generated service would parse it unseen.
 class Service final : public grpc::Service {
  public:
-  Service(Engine& engine, const LogOptions& logging, bool files_over_tcp);
+  // An empty `host_name` stands for the system's.
+  Service(Engine& engine, std::string host_name, const LogOptions& logging, bool files_over_tcp);
 
   // Refuses new casts and ends benchmarks. Casts that were accepted go on.
   void StartDraining() { draining_ = true; }
@@ -44,6 +45,7 @@ class Service final : public grpc::Service {
   DecodeContext ReachOf(const grpc::ServerContextBase& context) const;
 
   Engine& engine_;
+  const std::string host_name_;
   const LogOptions logging_;
   const bool files_over_tcp_;
   // Cancels calls whose clients do not take their responses.

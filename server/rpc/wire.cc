@@ -357,6 +357,22 @@ void Encode(const BenchmarkResult& result, v1::BenchmarkResponse& response) {
   response.mutable_throttle_reasons()->Assign(result.state.throttle_reasons.begin(),
                                               result.state.throttle_reasons.end());
   response.set_other_processes(result.state.other_processes);
+  const Readings& read = result.state.readings;
+  v1::Readings& readings = *response.mutable_readings();
+#define QD_COPY(field) \
+  if (read.field) readings.set_##field(*read.field)
+  QD_COPY(sm_clock_mhz);
+  QD_COPY(max_sm_clock_mhz);
+  QD_COPY(memory_clock_mhz);
+  QD_COPY(max_memory_clock_mhz);
+  QD_COPY(power_limit_watts);
+  QD_COPY(default_power_limit_watts);
+  QD_COPY(temperature_celsius);
+  QD_COPY(corrected_ecc_errors);
+  QD_COPY(uncorrected_ecc_errors);
+  QD_COPY(link_width);
+  QD_COPY(max_link_width);
+#undef QD_COPY
 }
 
 void Encode(const absl::Status& status, v1::ItemError& error) {

@@ -22,7 +22,7 @@ enum class DeviceCall : uint8_t {
   kImport,     // handle -> address, size
   kFree,       // an address from one of those three
   kNewStream,  // with the socket of the stream's channel, whose closing ends it
-  kState,      // -> free bytes, other processes, throttle reasons
+  kState,      // -> free bytes, other processes, readings, throttle reasons
   kUseSoftwareConversions,
 };
 

@@ -32,7 +32,9 @@ class ProxyDevice final : public Device {
   DeviceState State() override {
     absl::StatusOr<Packet> reply = link_->CallDevice(Packet().Put(DeviceCall::kState));
     if (!reply.ok()) return {};
-    DeviceState state{.free_bytes = reply->Take<int64_t>(), .other_processes = reply->Take<int>()};
+    DeviceState state{.free_bytes = reply->Take<int64_t>(),
+                      .other_processes = reply->Take<int>(),
+                      .readings = reply->Take<Readings>()};
     while (!reply->empty()) state.throttle_reasons.push_back(reply->TakeText());
     return state;
   }

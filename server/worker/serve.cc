@@ -101,7 +101,7 @@ class DeviceServer {
         return StartStream(std::move(call.file));
       case DeviceCall::kState: {
         const DeviceState state = device_.State();
-        reply.Put(state.free_bytes, state.other_processes);
+        reply.Put(state.free_bytes, state.other_processes, state.readings);
         for (const std::string& reason : state.throttle_reasons) reply.PutText(reason);
         break;
       }

@@ -1,5 +1,5 @@
-// The C++ side of service.py and sharing.py: loads on a daemon, and a bare gRPC server to compare it with.
-// Each mode but the last two prints one number.
+// The C++ side of service.py and sharing.py: loads on a daemon, and a bare gRPC server to compare
+// it with. Each mode but the last two prints one number.
 //
 //   load echo ADDR                    serves Quantize with replies of mxfp8's size, and no work
 //   load calls ADDR CLIENTS CONNECTIONS ROWS     calls a second, of ROWS x 4096 BF16 to mxfp8
@@ -237,10 +237,11 @@ absl::Status PrintShares(const std::vector<std::string>& words) {
   const Clock::time_point start = Clock::now();
   QD_RETURN_IF_ERROR(ThreadPool(static_cast<int>(rates.size()))
                          .ForUntilError(std::ssize(rates), [&](int64_t i) -> absl::Status {
-    QD_ASSIGN_OR_RETURN(rates[i], RowRate(words[1], ipc, std::stoi(words[3 + 2 * i]),
-                                          std::stoi(words[4 + 2 * i]), start));
-    return absl::OkStatus();
-  }));
+                           QD_ASSIGN_OR_RETURN(rates[i],
+                                               RowRate(words[1], ipc, std::stoi(words[3 + 2 * i]),
+                                                       std::stoi(words[4 + 2 * i]), start));
+                           return absl::OkStatus();
+                         }));
   for (const double rate : rates) std::cout << rate << '\n';
   return absl::OkStatus();
 }

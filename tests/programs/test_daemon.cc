@@ -3,6 +3,7 @@
 //   hung      no launch ends
 //   busy      another process uses it
 //   faulty    its conversions are wrong, except in software
+//   hot       it is throttled, and a launch takes 800 microseconds
 //   paced     it runs one launch at a time, at 200 MB/s
 //   a number  a launch's microseconds, as a benchmark reads them
 // The entry `gpu` is the host's first real GPU, where SIGUSR1 runs a kernel on an illegal address.
@@ -30,6 +31,11 @@ std::unique_ptr<Device> NewTestDevice(const std::string& name, const std::string
     return sticky || spoiled ? absl::DataLossError("an illegal address") : absl::OkStatus();
   };
   if (trait == "paced") device->bytes_per_second = 2e8;
+  if (trait == "hot") {
+    device->launch_seconds = 800e-6;
+    device->throttle_reasons = {"hardware_thermal"};
+    device->readings = {.sm_clock_mhz = 1200, .max_sm_clock_mhz = 1980, .temperature_celsius = 91};
+  }
   if (trait == "hung") device->Hold();
   if (trait == "busy") device->other_processes = 1;
   device->faulty_conversions = trait == "faulty";

@@ -29,6 +29,8 @@ def rows(
                 "mean_squared_error": row.mean_squared_error,
                 "samples": list(row.seconds),
                 "throttle_reasons": list(row.throttle_reasons),
+                "other_processes": row.other_processes,
+                "readings": {field.name: value for field, value in row.readings.ListFields()},
             }
     except grpc.RpcError as error:
         raise channels.explain(error, metadata) from None

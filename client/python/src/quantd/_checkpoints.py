@@ -19,7 +19,9 @@ from quantd._spec import spec_of
 Location = str | os.PathLike[str]
 
 # They say how to reach a daemon, and are no part of the job.
-_REACHING = "server devices tls_ca tls_cert tls_key tls_server_name token_file request_id"
+_REACHING = (
+    "server devices reconnect_seconds tls_ca tls_cert tls_key tls_server_name token_file request_id"
+)
 
 
 def _run(

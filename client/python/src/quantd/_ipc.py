@@ -69,10 +69,11 @@ class IpcTransport:
 
     def _device_id(self, index: int) -> str:
         if index not in self._device_ids:
-            uuid = f"GPU-{sys.modules['torch'].cuda.get_device_properties(index).uuid}"
-            if uuid not in [device.id for device in self._info.devices]:
-                raise NoIpcError(f"the daemon does not serve {uuid}")
-            self._device_ids[index] = uuid
+            uuid = sys.modules["torch"].cuda.get_device_properties(index).uuid
+            served = {f"GPU-{uuid}", f"MIG-{uuid}"} & {device.id for device in self._info.devices}
+            if not served:
+                raise NoIpcError(f"the daemon does not serve GPU-{uuid}")
+            self._device_ids[index] = served.pop()
         return self._device_ids[index]
 
     def _fill(self, regions: Regions, job: Job, part: str, buffer: Message) -> None:

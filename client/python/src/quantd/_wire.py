@@ -71,6 +71,7 @@ class Channels:
     def metadata(self, slot: int = 0) -> Metadata:
         """For one call. The first entry is an id that the daemon's log quotes."""
         names = [("quantd-request-id", _new_id()), ("quantd-connection", f"{self._name}-{slot}")]
+        names.append(("quantd-client", self._name))
         return names + self._credentials.metadata(self.address)
 
     def method(
