@@ -7,7 +7,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/time/clock.h"
 #include "base/status_macros.h"
-#include "client/bench/compare.h"
+#include "client/bench/judge.h"
 #include "client/bench/report.h"
 #include "client/bench/sweep.h"
 #include "client/cli/commands.h"

@@ -1,4 +1,4 @@
-#include "client/bench/compare.h"
+#include "client/bench/judge.h"
 
 #include <algorithm>
 #include <cmath>
