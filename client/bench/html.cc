@@ -1,15 +1,22 @@
-// The web page: charts as inline SVG, and tables.
+// The web page: the findings, and then each model's charts and devices.
 #include <algorithm>
-#include <cmath>
 #include <map>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_replace.h"
+#include "client/bench/charts.h"
+#include "client/bench/findings.h"
+#include "client/bench/readings.h"
 #include "client/bench/report.h"
 
 namespace quantd::bench {
 namespace {
+
+// A fleet's rows can be tens of megabytes of text.
+constexpr size_t kMostRowsListed = 10'000;
+// A longer table of devices starts folded.
+constexpr size_t kMostDevicesShown = 32;
 
 constexpr std::string_view kHead = R"(<!doctype html>
 <html lang="en"><meta charset="utf-8">
@@ -17,173 +24,127 @@ constexpr std::string_view kHead = R"(<!doctype html>
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>quantd benchmark</title>
 <style>
-body { font: 15px/1.45 system-ui, sans-serif; color: #1c2330; background: #fff; max-width: 960px; margin: 2em auto; padding: 0 1em }
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c2330; background: #fff; max-width: 1100px; margin: 2em auto; padding: 0 1em }
 svg { width: 100%; font-size: 12px } svg text { fill: #4a5568 }
 table { border-collapse: collapse; width: 100% } pre { overflow-x: auto; font-size: 12px }
-th, td { text-align: left; padding: .2em .7em; border-bottom: 1px solid #e2e6ec; overflow-wrap: anywhere }
-th, td:first-child { white-space: nowrap }
+th, td { text-align: left; vertical-align: top; padding: .3em .7em; border-bottom: 1px solid #e2e6ec; overflow-wrap: anywhere }
+th, td:first-child { white-space: nowrap } td:nth-child(2) { min-width: 21em }
+small { display: block; color: #4a5568; font-size: 12px } summary { cursor: pointer; margin: .6em 0 }
 .key { display: inline-block; margin-right: 1.2em }
-.ok, .alone { fill: #2b6cb0 } .slow, .failed { fill: #c53030; color: #c53030; font-weight: bold }
-.busy { fill: #b7791f; color: #b7791f }
+.ok, .alone { fill: #2b6cb0 }
+.slow, .failed, .missing, .regressed { fill: #c53030; color: #c53030; font-weight: bold }
+.busy, .inconclusive, .unswept { fill: #b7791f; color: #975a16 }
+polyline:not([stroke]) { fill: none; stroke: #2b6cb0; stroke-width: 1.5 }
+svg polyline.faint { stroke-opacity: .06 } svg polyline.marked { stroke: #c53030; stroke-width: 2 }
+.spark { width: 120px; height: 28px; background: #f4f6f9 }
 </style>
 <h1>quantd benchmark</h1>
 )";
 
-constexpr std::array kColors = {"#2b6cb0", "#dd6b20", "#2f855a", "#c53030", "#6b46c1", "#b7791f",
-                                "#00838f", "#b83280", "#4a5568", "#7cb342", "#6d4c41"};
-
-std::string Escaped(std::string_view text) {
-  return absl::StrReplaceAll(text,
-                             {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"\"", "&quot;"}});
+std::string Small(std::string_view text) {
+  return text.empty() ? "" : absl::StrCat("<small>", EscapeHtml(text), "</small>");
 }
 
-// A plot whose points are given as shares of its width, and as values up to `top`.
-class Chart {
- public:
-  Chart(double top, std::string_view across, std::string_view up) {
-    double step = std::pow(10, std::floor(std::log10(top)));
-    if (top / step < 4) step /= top / step < 2 ? 5 : 2;
-    const int steps = static_cast<int>(top * 1.03 / step) + 1;
-    top_ = steps * step;
-    for (int i = 0; i <= steps; ++i) {
-      absl::StrAppendFormat(&svg_, R"(<path d="M%g %.1fH%g" stroke="#e2e6ec"/>)", X(0), Y(i * step),
-                            X(1));
-      Label(X(0) - 8, Y(i * step) + 4, "end", absl::StrCat(i * step));
-    }
-    Label(X(0.5), 352, "middle", across);
-    Label(X(0) - 8, 14, "start", up);
-  }
-
-  static double X(double share) { return 60 + 880 * share; }
-  double Y(double value) const { return 310 - 280 * value / top_; }
-
-  void Add(std::string_view markup) { svg_ += markup; }
-  void Label(double x, double y, std::string_view anchor, std::string_view text) {
-    absl::StrAppendFormat(&svg_, R"(<text x="%.1f" y="%.1f" text-anchor="%s">%s</text>)", x, y,
-                          anchor, Escaped(text));
-  }
-  void Level(double value, std::string_view text) {
-    absl::StrAppendFormat(&svg_,
-                          R"(<path d="M%g %.1fH%g" stroke="#1c2330" stroke-dasharray="6 4"/>)",
-                          X(0), Y(value), X(1));
-    Label(X(0) + 4, Y(value) - 6, "start", text);
-  }
-  void Dot(double share, double value, std::string_view style, std::string_view tip) {
-    absl::StrAppendFormat(&svg_,
-                          R"(<circle cx="%.1f" cy="%.1f" r="4" %s><title>%s</title></circle>)",
-                          X(share), Y(value), style, Escaped(tip));
-  }
-
-  std::string Markup() const {
-    return absl::StrCat(R"(<svg viewBox="0 0 960 360" role="img">)", svg_, "</svg>\n");
-  }
-
- private:
-  double top_;
-  std::string svg_;
-};
-
-using Runs = std::vector<const DeviceRun*>;
-
-std::string BandwidthChart(const Runs& runs) {
-  // GB/s on each device, by kernel and by the logarithm of a launch's bytes.
-  std::map<std::string, std::map<double, std::vector<double>>> lines;
-  std::vector<double> peaks;
-  double top = 0, first = 99, last = 0;
-  for (const DeviceRun* run : runs) {
-    for (const Row& row : run->rows) {
-      const double rate = row.Number("bytes_per_second") / 1e9,
-                   size = std::log10(row.Number("bytes"));
-      if (!(rate > 0 && size >= 0 && size < 18)) continue;
-      lines[row.kernel][size].push_back(rate);
-      if (row.Number("peak_ratio") > 0) peaks.push_back(rate / row.Number("peak_ratio"));
-      top = std::max(top, rate), first = std::min(first, std::floor(size)),
-      last = std::max(last, std::floor(size) + 1);
-    }
-  }
-  if (peaks.empty()) return "";
-  const double peak = Quantile(peaks, 0.5);
-  Chart chart(std::max(top, peak), "bytes read and written by one cast",
-              "GB/s, the median over the devices");
-  chart.Level(peak, absl::StrFormat("roofline, %.0f GB/s", peak));
-  const auto share = [&](double size) { return (size - first) / (last - first); };
-  for (auto power = static_cast<int>(first); power <= last; ++power) {
-    chart.Label(Chart::X(share(power)), 330, power == last ? "end" : "middle",
-                absl::StrCat(std::pow(10, power % 3), " ",
-                             std::array{"", "k", "M", "G", "T", "P", "E"}[power / 3], "B"));
-  }
-  std::string keys;
-  for (size_t index = 0; const auto& [kernel, points] : lines) {
-    const char* color = kColors[index % kColors.size()];
-    const bool dashed = index++ / kColors.size() % 2 == 1;
-    std::string path;
-    for (const auto& [size, rates] : points) {
-      const double rate = Quantile(rates, 0.5);
-      absl::StrAppendFormat(&path, "%.1f,%.1f ", Chart::X(share(size)), chart.Y(rate));
-      chart.Dot(share(size), rate, absl::StrFormat(R"(fill="%s")", color),
-                absl::StrFormat("%s: %.4g GB/s", kernel, rate));
-    }
-    chart.Add(
-        absl::StrFormat(R"(<polyline points="%s" fill="none" stroke="%s" stroke-dasharray="%s"/>)",
-                        path, color, dashed ? "3 3" : "none"));
-    absl::StrAppendFormat(&keys, R"(<span class="key"><b style="color:%s">%s</b> %s</span>)", color,
-                          dashed ? "┅" : "━", Escaped(kernel));
-  }
-  return absl::StrCat("<h3>Bandwidth against size</h3>", chart.Markup(), "<p>", keys, "</p>\n");
+std::string PlaceCell(const Place& place) {
+  return absl::StrCat("<td>", EscapeHtml(Place{place.host, place.address}.Name()),
+                      Small(place.device));
 }
 
-std::string SpreadChart(Runs runs) {
-  std::erase_if(runs, [](const DeviceRun* run) { return !run->relative_speed; });
-  if (runs.empty()) return "";
-  std::ranges::sort(runs, {}, [](const DeviceRun* run) { return run->relative_speed; });
-  Chart chart(std::max(*runs.back()->relative_speed, 1.0), "devices, slowest first",
-              "speed over the median of the others");
-  chart.Level(1, "");
-  for (double place = 0.5; const DeviceRun* run : runs) {
-    const double share = place++ / static_cast<double>(runs.size());
-    chart.Dot(
-        share, *run->relative_speed, absl::StrFormat(R"(class="%s")", NameOf(run->verdict)),
-        absl::StrFormat("%s: %.3f, %s", run->Name(), *run->relative_speed, NameOf(run->verdict)));
-    if (run->verdict != Verdict::kOk && runs.size() <= 40)
-      chart.Label(Chart::X(share), chart.Y(*run->relative_speed) + 18, "middle",
-                  NameOf(run->verdict));
-  }
-  return "<h3>Spread over the fleet</h3>" + chart.Markup();
-}
-
-std::string DeviceTable(Runs runs) {
-  std::ranges::stable_sort(runs, {}, [](const DeviceRun* run) { return run->relative_speed; });
-  std::string html = "<table><tr><th>Verdict<th>Speed<th>Host<th>Address<th>Device<th>Driver\n";
-  for (const DeviceRun* run : runs) {
-    absl::StrAppendFormat(&html, R"(<tr><td class="%1$s">%1$s<td>%2$s)", NameOf(run->verdict),
-                          run->relative_speed ? absl::StrFormat("%.3f", *run->relative_speed) : "");
-    for (const char* field : {"host", "address", "id", "driver"})
-      absl::StrAppend(&html, "<td>", Escaped(run->Field(field)));
+std::string FindingsTable(const Results& results, const Timeline& timeline) {
+  if (results.findings.empty()) return "";
+  const bool history = timeline.HasSeveralRuns();
+  std::string html = absl::StrCat(
+      "<h2>Needs attention</h2>\n<table><tr><th>Finding<th>Where<th>What, and NVML's readings",
+      history ? "<th>History\n" : "\n");
+  std::vector<Finding> findings = results.findings;
+  std::ranges::stable_sort(findings, std::greater(), &Finding::kind);
+  for (const Finding& finding : findings) {
+    absl::StrAppendFormat(&html, R"(<tr><td class="%1$s">%1$s%2$s%3$s<td>%4$s%5$s%6$s)",
+                          finding.KindName(), PlaceCell(finding.place), Small(finding.model),
+                          EscapeHtml(finding.reason),
+                          Small(finding.since.empty() ? "" : "since " + finding.since),
+                          Small(DescribeReadings(finding.readings)));
+    absl::StrAppend(
+        &html, history ? "<td>" + Sparkline(finding.place, timeline, finding.kernels) : "", "\n");
   }
   return html + "</table>\n";
 }
 
+// When each pair of versions was in use.
+std::string VersionsTable(const Devices& devices, const Timeline& timeline) {
+  struct Use {
+    std::set<std::string> times, cards;
+  };
+  std::map<std::pair<std::string, std::string>, Use> uses;
+  for (const DeviceRun* device : devices) {
+    for (const DeviceRun* run : timeline.Of(device->place)) {
+      Use& use = uses[{run->Field("driver"), run->Field("quantd_version")}];
+      use.times.insert(run->Field("time").empty() ? "not recorded" : run->Field("time"));
+      use.cards.insert(device->place.Card());
+    }
+  }
+  std::string html =
+      "<table><tr><th>quantd<th>Driver<th>Devices<th>First measured<th>Last measured\n";
+  for (const auto& [versions, use] : uses) {
+    absl::StrAppend(&html, "<tr><td>", EscapeHtml(versions.second), "<td>",
+                    EscapeHtml(versions.first), "<td>", use.cards.size(), "<td>",
+                    EscapeHtml(*use.times.begin()), "<td>", EscapeHtml(*use.times.rbegin()), "\n");
+  }
+  return html + "</table>\n";
+}
+
+std::string DeviceTable(Devices devices, const Timeline& timeline) {
+  std::ranges::stable_sort(devices, {}, [](const DeviceRun* one) { return one->relative_speed; });
+  const bool history = timeline.HasSeveralRuns();
+  std::string html =
+      absl::StrCat("<details", devices.size() > kMostDevicesShown ? "" : " open",
+                   "><summary>Every device, the slowest first</summary>\n",
+                   "<table><tr><th>Verdict<th>Where<th>Speed<th>Driver, and NVML's readings",
+                   history ? "<th>History\n" : "\n");
+  for (const DeviceRun* device : devices) {
+    absl::StrAppendFormat(
+        &html, R"(<tr><td class="%1$s">%1$s%2$s<td>%3$s<td>%4$s%5$s)", NameOf(device->verdict),
+        PlaceCell(device->place),
+        device->relative_speed ? absl::StrFormat("%.3f", *device->relative_speed) : "",
+        EscapeHtml(device->Field("driver")),
+        Small(DescribeReadings(Member(device->json, "readings"))));
+    absl::StrAppend(
+        &html, history ? "<td>" + Sparkline(device->place, timeline, device->slow_kernels) : "",
+        "\n");
+  }
+  return html + "</table></details>\n";
+}
+
+std::string EveryRow(const Results& results) {
+  size_t rows = 0;
+  for (const DeviceRun& device : results.devices) rows += device.rows.size();
+  if (rows > kMostRowsListed)
+    return absl::StrCat("<p>Its ", rows,
+                        " rows are too many to list here. The JSON and the CSV have them.</p>");
+  return absl::StrCat("<details><summary>Every row</summary><pre>", EscapeHtml(AsTable(results)),
+                      "</pre></details>");
+}
+
 }  // namespace
 
-std::string AsHtml(const Results& results) {
-  std::map<std::string, Runs> models;
-  for (const DeviceRun& run : results.devices) models[run.Field("model")].push_back(&run);
-  const auto count = [&](Verdict verdict) {
-    return std::ranges::count(results.devices, verdict, &DeviceRun::verdict);
-  };
-  std::string html = absl::StrFormat(
-      "%s<p>Devices: %d. Slow: %d. Busy with other processes: %d. Failures: %d.</p>\n", kHead,
-      results.devices.size(), count(Verdict::kSlow), count(Verdict::kBusy),
-      results.failures.size());
-  if (const std::string problems = ListProblems(results); !problems.empty())
-    absl::StrAppend(&html, R"(<pre class="failed">)", Escaped(problems), "</pre>\n");
-  for (const auto& [model, runs] : models) {
-    absl::StrAppend(&html, "<h2>",
-                    Member(runs[0]->json, "is_gpu") == true ? "" : "CPU back end: ", Escaped(model),
-                    "</h2>\n", BandwidthChart(runs), SpreadChart(runs), DeviceTable(runs));
+std::string AsHtml(const Results& results, const Timeline& timeline) {
+  std::map<std::string, Devices> models;
+  for (const DeviceRun& device : results.devices) {
+    if (device.current) models[device.Field("model")].push_back(&device);
   }
-  return absl::StrCat(html, "<p><details><summary>Every row</summary><pre>",
-                      Escaped(AsTable(results)), "</pre></details></html>\n");
+  const std::string started = results.runs.empty() ? "" : results.runs.back().started;
+  std::string html =
+      absl::StrCat(kHead, "<p><b>", EscapeHtml(Summary(results)), "</b>",
+                   Small(started.empty() ? "" : "The last run started at " + started), "</p>\n",
+                   FindingsTable(results, timeline));
+  for (const auto& [model, devices] : models) {
+    absl::StrAppend(
+        &html, "<h2>",
+        Member(devices[0]->json, "is_gpu") == true ? "" : "CPU back end: ", EscapeHtml(model),
+        "</h2>\n", VersionsTable(devices, timeline), HistoryChart(devices, timeline),
+        SpreadChart(devices), BandwidthChart(devices), DeviceTable(devices, timeline));
+  }
+  return absl::StrCat(html, EveryRow(results), "</html>\n");
 }
 
 }  // namespace quantd::bench

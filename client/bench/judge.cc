@@ -3,153 +3,209 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <set>
 #include <unordered_map>
 
-#include "base/status_macros.h"
+#include "client/bench/statistics.h"
 
 namespace quantd::bench {
 namespace {
 
-// Healthy cards of one model differ by a percent or two, and so do one card's runs.
-constexpr double kLeastNoise = 0.05;
-// Four standard deviations, for a median absolute deviation.
-constexpr double kDeviations = 4 * 1.4826;
+// In standard deviations of the fleet. One healthy card in 4,000 is past the first. A card has many
+// kernels, and so many chances to be past the second.
+constexpr double kCardDeviations = 3.5, kKernelDeviations = 4.5;
+// Past these nothing can be told: the fleet's noise, and one kernel's or the whole card's spread.
+constexpr double kMostFleetNoise = 0.15, kMostSpread = 0.5;
 
-// The median of `sorted` without the values of `left_out`, which are among them and are not all.
-double MedianWithout(const std::vector<double>& sorted, std::vector<double> left_out) {
-  std::ranges::sort(left_out);
-  const auto nth = [&](size_t place) {
-    for (const double value : left_out) place += value <= sorted[place] ? 1 : 0;
-    return sorted[place];
-  };
-  const size_t count = sorted.size() - left_out.size();
-  return std::lerp(nth((count - 1) / 2), nth(count / 2), 0.5);
-}
-
-// A row's speed over the median of others, and their samples' median spread.
-struct Comparison {
-  double speed, spread;
-};
-
-// Sound rows of one model and kind.
+// Sound rows of one kind.
 struct Rows {
-  std::vector<double> seconds, spreads;
+  std::vector<double> seconds, noises;
+};
 
-  void Add(const Row& row) {
-    seconds.push_back(row.seconds);
-    spreads.push_back(row.Number("spread"));
-  }
+// Means over some of a card's rows. Long rows count most: slow memory hardly shows in a launch that
+// is all latency.
+struct Score {
+  double weight = 0;
+  // The logarithm of the speed over the peers'.
+  double speed = 0;
+  double noise = 0, peers_noise = 0;
 
-  // These must be sorted, and hold more than `left_out`.
-  Comparison Compare(const Row& row, const Rows& left_out) const {
-    return {MedianWithout(seconds, left_out.seconds) / row.seconds,
-            MedianWithout(spreads, left_out.spreads)};
+  void Add(const Row& row, double peers_seconds, double their_noise) {
+    weight += peers_seconds;
+    const double share = peers_seconds / weight;
+    speed = std::lerp(speed, std::log(peers_seconds / row.seconds), share);
+    noise = std::lerp(noise, row.noise, share);
+    peers_noise = std::lerp(peers_noise, their_noise, share);
   }
 };
 
-using RowsByKind = std::unordered_map<std::string, Rows>;
+struct KernelScore : Score {
+  std::string name;
+  // Its `speed` less the median of that of the card's other kernels. What all of a card's kernels
+  // share is gone from this, so it scatters less.
+  double standing = 0;
+};
 
-std::string KindOf(const DeviceRun& run, const Row& row) { return run.Field("model") + row.key; }
+struct Card {
+  DeviceRun* device;
+  Score whole;
+  // Those of its typical row, whether it has peers or not.
+  double noise = 0, spread = 0;
+  std::map<uint64_t, KernelScore> kernels;
+};
 
-// Nothing is added of a device that had other users.
-void AddSoundRows(const DeviceRun& run, RowsByKind& kinds) {
-  if (run.Busy()) return;
-  for (const Row& row : run.rows) {
-    if (row.seconds > 0) kinds[KindOf(run, row)].Add(row);
+using RowsByKind = std::unordered_map<uint64_t, Rows>;
+
+void AddSoundRows(const DeviceRun& device, RowsByKind& kinds) {
+  for (const Row& row : device.rows) {
+    if (!device.IsSound(row)) continue;
+    kinds[row.kind].seconds.push_back(row.seconds);
+    kinds[row.kind].noises.push_back(row.noise);
   }
 }
 
-RowsByKind References(const Results& results) {
-  RowsByKind kinds;
-  for (const DeviceRun& run : results.devices) AddSoundRows(run, kinds);
-  for (auto& [kind, rows] : kinds) {
-    std::ranges::sort(rows.seconds);
-    std::ranges::sort(rows.spreads);
+// The median over the card's time, which a few disturbed rows do not move.
+double Typical(const DeviceRun& device, double Row::* figure) {
+  std::vector<std::pair<double, double>> rows;
+  double left = 0;
+  for (const Row& row : device.rows) left += rows.emplace_back(row.*figure, row.seconds).second / 2;
+  std::ranges::sort(rows);
+  for (const auto& [value, seconds] : rows) {
+    if ((left -= seconds) < 0) return value;
   }
-  return kinds;
+  return 0;
 }
 
-// A GPU's id follows it from host to host.
-std::string IdentityOf(const DeviceRun& run) {
-  return run.Field("id").starts_with("GPU-") ? run.Field("id") : run.Name();
+// `fleet` must be sorted.
+Card Rate(DeviceRun& device, RowsByKind& fleet) {
+  Card card{.device = &device,
+            .noise = Typical(device, &Row::noise),
+            .spread = Typical(device, &Row::spread)};
+  RowsByKind own;
+  AddSoundRows(device, own);
+  for (const Row& row : device.rows) {
+    if (row.seconds == 0) continue;
+    const Rows &all = fleet[row.kind], &left_out = own[row.kind];
+    if (all.seconds.size() == left_out.seconds.size()) continue;
+    const double seconds = MedianWithout(all.seconds, left_out.seconds),
+                 noise = MedianWithout(all.noises, left_out.noises);
+    card.whole.Add(row, seconds, noise);
+    card.kernels[row.family].Add(row, seconds, noise);
+    card.kernels[row.family].name = row.kernel;
+  }
+  std::vector<double> speeds;
+  for (const auto& [family, kernel] : card.kernels) speeds.push_back(kernel.speed);
+  std::ranges::sort(speeds);
+  card.whole.noise = card.noise;
+  for (auto& [family, kernel] : card.kernels) {
+    kernel.standing = speeds.size() < 2 ? 0 : kernel.speed - MedianWithout(speeds, {kernel.speed});
+    // Ten samples can be close together by chance.
+    kernel.noise = std::max(kernel.noise, card.noise);
+  }
+  return card;
 }
 
-// How far apart the logarithms of a model's speeds can be by chance. It takes a few to tell.
-double Scatter(std::vector<double> logarithms) {
-  if (logarithms.size() < 5) return 0;
-  const double middle = Quantile(logarithms, 0.5);
-  for (double& value : logarithms) value = std::abs(value - middle);
-  return std::expm1(kDeviations * Quantile(logarithms, 0.5));
+// The standard deviations of the cards' speeds.
+struct Scatter {
+  std::map<std::string, double> of_model;
+  std::map<uint64_t, double> of_kernel, of_standing;
+
+  explicit Scatter(const std::vector<Card>& cards) {
+    std::map<std::string, std::vector<double>> models;
+    std::map<uint64_t, std::vector<double>> kernels, standings;
+    for (const Card& card : cards) {
+      if (card.device->busy || card.whole.weight == 0) continue;
+      models[card.device->Field("model")].push_back(card.whole.speed);
+      for (const auto& [family, kernel] : card.kernels) {
+        kernels[family].push_back(kernel.speed);
+        standings[family].push_back(kernel.standing);
+      }
+    }
+    for (const auto& [model, speeds] : models) of_model[model] = Deviation(speeds);
+    for (const auto& [family, speeds] : kernels) of_kernel[family] = Deviation(speeds);
+    for (const auto& [family, speeds] : standings) of_standing[family] = Deviation(speeds);
+  }
+};
+
+double Tolerance(const Score& score, double by_chance) {
+  return std::max({kLeastNoise, score.peers_noise, std::expm1(by_chance)});
 }
 
-bool IsSlow(double speed, double noise) { return speed * (1 + noise) < 1; }
+// The better first.
+enum class Grade : uint8_t { kFine, kDoubtful, kSlow };
+
+Grade GradeOf(double speed, const Score& score, double by_chance) {
+  const double lag = std::expm1(-speed), tolerance = Tolerance(score, by_chance);
+  if (lag > std::max(tolerance, score.noise)) return Grade::kSlow;
+  return lag > std::min(tolerance, kSuspectLag) ? Grade::kDoubtful : Grade::kFine;
+}
+
+Grade GradeAgainstPeers(const Card& card, Scatter& scatter) {
+  DeviceRun& device = *card.device;
+  const double by_chance = kCardDeviations * scatter.of_model[device.Field("model")];
+  const Grade whole = GradeOf(card.whole.speed, card.whole, by_chance);
+  device.relative_speed = std::exp(card.whole.speed);
+  device.noise = std::max(Tolerance(card.whole, by_chance), card.whole.noise);
+  Grade worst = std::max(whole, device.noise > kMostFleetNoise ? Grade::kDoubtful : Grade::kFine);
+  for (const auto& [family, kernel] : card.kernels) {
+    Grade grade = Grade::kFine;
+    // A card may be fast on its other kernels, and no slower than its peers on this one.
+    if (std::expm1(-kernel.speed) > kLeastNoise / 2)
+      grade = GradeOf(kernel.standing, kernel, kKernelDeviations * scatter.of_standing[family]);
+    // Most of its kernels may be slow, and yet too few to show in the whole.
+    if (whole != Grade::kSlow &&
+        GradeOf(kernel.speed, kernel, kKernelDeviations * scatter.of_kernel[family]) ==
+            Grade::kSlow)
+      grade = Grade::kSlow;
+    if (grade != Grade::kFine)
+      device.slow_kernels.push_back({kernel.name, family, std::exp(kernel.speed)});
+    worst = std::max({worst, grade, kernel.noise > kMostSpread ? Grade::kDoubtful : Grade::kFine});
+  }
+  std::ranges::sort(device.slow_kernels, {}, &KernelSpeed::relative_speed);
+  return worst;
+}
+
+Verdict VerdictOf(const Card& card, Grade grade, bool failed) {
+  const DeviceRun& device = *card.device;
+  if (grade == Grade::kSlow && !device.busy) return Verdict::kSlow;
+  if (failed || (device.rows.empty() && !device.unfinished) ||
+      std::ranges::count(device.rows, 0.0, &Row::seconds) > 0)
+    return Verdict::kFailed;
+  if (device.busy) return Verdict::kBusy;
+  if (grade == Grade::kDoubtful || device.unfinished || card.noise > kMostOwnNoise ||
+      card.spread > kMostSpread)
+    return Verdict::kInconclusive;
+  return device.relative_speed ? Verdict::kOk : Verdict::kAlone;
+}
 
 }  // namespace
 
 void JudgeFleet(Results& results) {
-  auto references = References(results);
-  std::map<std::string, std::vector<double>> of_model;
-  for (DeviceRun& run : results.devices) {
-    // Large rows count most: slow memory hardly shows in a launch that is all latency.
-    double weights = 0, logarithm = 0, spread = 0;
-    RowsByKind own;
-    AddSoundRows(run, own);
-    for (const Row& row : run.rows) {
-      const std::string kind = KindOf(run, row);
-      const Rows &all = references[kind], &left_out = own[kind];
-      if (row.seconds == 0 || all.seconds.size() == left_out.seconds.size()) continue;
-      const Comparison comparison = all.Compare(row, left_out);
-      const double weight = row.seconds * comparison.speed;
-      weights += weight;
-      logarithm += weight * std::log(comparison.speed);
-      spread += weight * comparison.spread;
-    }
-    if (weights == 0) continue;
-    run.relative_speed = std::exp(logarithm / weights);
-    run.noise = spread / weights;
-    if (!run.Busy()) of_model[run.Field("model")].push_back(logarithm / weights);
+  RowsByKind fleet;
+  for (const DeviceRun& device : results.devices) {
+    if (device.current) AddSoundRows(device, fleet);
   }
-  std::map<std::string, double> scatters;
-  for (const auto& [model, logarithms] : of_model) scatters[model] = Scatter(logarithms);
-  for (DeviceRun& run : results.devices) {
-    run.noise = std::max({run.noise, kLeastNoise, scatters[run.Field("model")]});
-    if (std::ranges::none_of(run.rows, [](const Row& row) { return row.seconds > 0; })) {
-      run.verdict = Verdict::kFailed;
-    } else if (run.Busy()) {
-      run.verdict = Verdict::kBusy;
-    } else if (run.relative_speed) {
-      run.verdict = IsSlow(*run.relative_speed, run.noise) ? Verdict::kSlow : Verdict::kOk;
-    }
+  for (auto& [kind, rows] : fleet) {
+    std::ranges::sort(rows.seconds);
+    std::ranges::sort(rows.noises);
   }
-}
-
-absl::Status FindRegressions(const Results& baseline, Results& results) {
-  const auto references = References(baseline);
-  std::unordered_map<std::string, RowsByKind> of_device;
-  for (const DeviceRun& run : baseline.devices) AddSoundRows(run, of_device[IdentityOf(run)]);
-  bool compared = false;
-  for (const DeviceRun& run : results.devices) {
-    if (run.Busy()) continue;
-    const RowsByKind& before = of_device[IdentityOf(run)];
-    for (const Row& row : run.rows) {
-      const auto found = references.find(KindOf(run, row));
-      if (row.seconds == 0 || found == references.end()) continue;
-      compared = true;
-      const auto own = before.find(found->first);
-      const auto [speed, spread] =
-          own == before.end()
-              ? found->second.Compare(row, {})
-              : Comparison{own->second.seconds[0] / row.seconds, own->second.spreads[0]};
-      // One stray sample does not make a regression, so most of them must be slower.
-      const std::vector<double> samples = row.Numbers("samples");
-      const double faster = samples.empty() ? speed : speed * row.seconds / Quantile(samples, 0.25);
-      if (IsSlow(faster, std::max(kLeastNoise, spread)))
-        results.regressions.push_back({run.Name(), row.kernel, row.Shape(), speed});
-    }
+  std::vector<Card> cards;
+  for (DeviceRun& device : results.devices) {
+    if (device.current) cards.push_back(Rate(device, fleet));
   }
-  if (compared || results.devices.empty()) return absl::OkStatus();
-  return Invalid(
-      "the baseline has no row of the same kernel, shape and model as a device that was not busy");
+  Scatter scatter(cards);
+  std::set<std::string> failed;
+  for (const Failure& failure : results.failures) failed.insert(failure.run + failure.place.Name());
+  for (const Card& card : cards) {
+    DeviceRun& device = *card.device;
+    device.relative_speed.reset();
+    device.noise = kLeastNoise;
+    device.regressed = false;
+    const Grade grade = card.whole.weight > 0 ? GradeAgainstPeers(card, scatter) : Grade::kFine;
+    device.verdict = VerdictOf(card, grade, failed.contains(device.run + device.place.Name()));
+    device.noise = std::max(device.noise, card.noise);
+    if (card.spread > kMostSpread) device.noise = std::max(device.noise, card.spread);
+  }
 }
 
 }  // namespace quantd::bench

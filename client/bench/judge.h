@@ -1,16 +1,18 @@
-// Tells real differences in speed from noise.
+// Tells a slow card from noise, by the others of its model. docs/benchmarks.md gives the method.
 #pragma once
 
-#include "absl/status/status.h"
 #include "client/bench/results.h"
 
 namespace quantd::bench {
 
-// Gives each device its verdict, against the others of its model.
-void JudgeFleet(Results& results);
+// Healthy cards of one model differ by a percent or two, and so do one card's runs.
+inline constexpr double kLeastNoise = 0.05;
+// A card that takes this much longer is never passed, however far apart the others are.
+inline constexpr double kSuspectLag = 0.08;
+// A card whose own samples are noisier than this could be 10% slow and not show it.
+inline constexpr double kMostOwnNoise = 0.10;
 
-// Sets `results.regressions`. A device is held to its own rows in the baseline, or if it has none
-// there, to the median of its model. A baseline with nothing to compare is an error.
-absl::Status FindRegressions(const Results& baseline, Results& results);
+// Gives each current device its verdict.
+void JudgeFleet(Results& results);
 
 }  // namespace quantd::bench

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "client/bench/results.h"
+#include "client/bench/timeline.h"
 
 namespace quantd::bench {
 
@@ -13,15 +14,15 @@ std::string TableLine(const Row& row, int name_width);
 
 // Every device's rows in one table, and then, if there are several, each one's verdict.
 std::string AsTable(const Results& results);
-// A line for each failure and regression.
-std::string ListProblems(const Results& results);
+// What follows the table: each regressed row, each finding with the gravest last, and a summary.
+std::string AsConclusion(const Results& results);
 
 // In MSLK's layout: a row for each shape, and four columns for each kernel. With several devices,
-// first the columns that tell them apart.
+// first the columns that tell them apart, and last those of their runs.
 std::string AsCsv(const Results& results);
 // For chrome://tracing and Perfetto: each sample's device time, end to end.
 std::string AsTrace(const Results& results);
 // It has no script, and loads nothing.
-std::string AsHtml(const Results& results);
+std::string AsHtml(const Results& results, const Timeline& timeline);
 
 }  // namespace quantd::bench

@@ -1,159 +1,195 @@
 #include "client/bench/results.h"
 
 #include <algorithm>
-#include <cmath>
+#include <set>
+#include <tuple>
 #include <unordered_map>
+#include <unordered_set>
 
-#include "base/file.h"
-#include "base/status_macros.h"
-#include "base/version.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/time/clock.h"
+#include "client/bench/readings.h"
+#include "client/bench/statistics.h"
 
 namespace quantd::bench {
 namespace {
 
-constexpr int kJsonVersion = 1;
-constexpr int64_t kMaxFileBytes = int64_t{2} << 30;
-
-// Rows name their device by these.
-std::string DeviceKey(const Config& json, std::string_view id_key) {
-  return absl::StrCat(Member(json, "host").dump(), Member(json, "address").dump(), " ",
-                      Member(json, id_key).dump());
+// Zero unless it is a positive number.
+double Positive(const Config& json, std::string_view name) {
+  const Config& value = Member(json, name);
+  return value.is_number() ? std::max(value.get<double>(), 0.0) : 0;
 }
 
-absl::StatusOr<Results> Parse(std::string_view text) {
-  QD_ASSIGN_OR_RETURN(const Config json, ParseConfig(text));
-  if (Count(Member(json, "version")) > kJsonVersion)
-    return Invalid("a newer quantctl wrote it, in version ", Count(Member(json, "version")));
-  if (Member(json, "version") != kJsonVersion || !Member(json, "devices").is_array() ||
-      !Member(json, "rows").is_array())
-    return Invalid("it is not what `quantctl bench --json` prints");
-  Results results;
-  std::unordered_map<std::string, size_t> places;
-  for (const Config& device : json["devices"]) {
-    if (!device.is_object()) return Invalid("a device is not an object");
-    places.emplace(DeviceKey(device, "id"), results.devices.size());
-    results.devices.push_back({device});
+std::string NotesOf(const Config& row) {
+  std::vector<std::string> notes;
+  for (const Config& reason : Member(row, "throttle_reasons")) notes.push_back(Text(reason));
+  if (Member(row, "cached") == true) notes.emplace_back("cached");
+  if (Positive(row, "peak_ratio") > 1) notes.emplace_back("above peak");
+  if (Positive(row, "other_processes") > 0) notes.emplace_back("GPU shared");
+  return absl::StrJoin(notes, ", ");
+}
+
+Row RowOf(const Config& json, std::string key) {
+  Row row{.json = json.dump(-1, ' ', false, Config::error_handler_t::replace),
+          .kernel = Text(Member(json, "kernel")),
+          .error = Text(Member(json, "error")),
+          .notes = NotesOf(json),
+          .rows = Count(Member(json, "M")),
+          .columns = Count(Member(json, "K")),
+          .seconds = Positive(json, "seconds"),
+          .spread = Positive(json, "spread"),
+          .bytes = Positive(json, "bytes"),
+          .bytes_per_second = Positive(json, "bytes_per_second"),
+          .peak_ratio = Positive(json, "peak_ratio"),
+          .limit_ratio = Positive(json, "limit_ratio"),
+          .mean_squared_error = Positive(json, "mean_squared_error")};
+  row.json.shrink_to_fit();
+  const auto hash_with = [&](std::initializer_list<const char*> names) {
+    for (const char* name : names) absl::StrAppend(&key, " ", Member(json, name).dump());
+    return std::hash<std::string>()(key);
+  };
+  // Release 0.1.0 wrote no such member.
+  if (const std::string op = Text(Member(json, "fused_op")); op != "none") key += op;
+  row.family = hash_with({"operation", "format", "dtype", "scale_layout", "orientation",
+                          "amax_given", "stochastic", "groups", "graph"});
+  row.kind = hash_with({"M", "K", "cached"});
+
+  std::vector<double> samples;
+  for (const Config& value : Member(json, "samples")) {
+    if (value.is_number() && value > 0) samples.push_back(value);
   }
-  for (const Config& row : json["rows"]) {
-    const auto place = places.find(DeviceKey(row, "device"));
-    if (place == places.end() || !row.is_object())
-      return Invalid("a row is of a device that it does not list");
-    results.devices[place->second].rows.push_back(Row::From(row));
+  row.fast_seconds = row.seconds;
+  row.noise = row.spread / 2;
+  if (samples.empty()) return row;
+  const double fast = Quantile(samples, 0.25), middle = Median(samples);
+  row.fast_seconds *= fast / middle;
+  row.noise = (Quantile(samples, 0.75) - fast) / middle;
+  return row;
+}
+
+// Goes back in time, and notes what each run has said about which card and daemon.
+class Later {
+ public:
+  bool Replaces(const DeviceRun& device) const {
+    const auto found = cards_.find(device.place.Card());
+    if (found == cards_.end()) return false;
+    const auto measured = [&](const Row& row) { return found->second.contains(row.kind); };
+    return device.rows.empty() || found->second.contains(kEveryKind) ||
+           std::ranges::any_of(device.rows, measured);
   }
-  for (const Config& failure : Member(json, "failures")) {
-    results.failures.push_back({Text(Member(failure, "address")), Text(Member(failure, "device")),
-                                Text(Member(failure, "error"))});
+
+  bool Replaces(const Failure& failure) const {
+    const Place& place = failure.place;
+    if (!place.device.empty()) return cards_.contains(place.Card());
+    return hosts_.contains(place.host) || addresses_.contains(place.address);
   }
-  return results;
+
+  // With no rows, it says that the device gave none.
+  void Note(const Place& place, const std::vector<Row>& rows = {}) {
+    if (!place.host.empty()) hosts_.insert(place.host);
+    if (place.address != "private") addresses_.insert(place.address);
+    if (place.device.empty()) return;
+    auto& kinds = cards_[place.Card()];
+    if (rows.empty()) kinds.insert(kEveryKind);
+    for (const Row& row : rows) kinds.insert(row.kind);
+  }
+
+ private:
+  static constexpr uint64_t kEveryKind = 0;
+
+  std::unordered_map<std::string, std::unordered_set<uint64_t>> cards_;
+  std::unordered_set<std::string> hosts_, addresses_;
+};
+
+void MarkCurrent(Results& results) {
+  Later later;
+  auto device = results.devices.rbegin();
+  auto failure = results.failures.rbegin();
+  for (auto run = results.runs.rbegin(); run != results.runs.rend(); ++run) {
+    const auto first_device = device;
+    const auto first_failure = failure;
+    for (; device != results.devices.rend() && device->run == run->id; ++device)
+      device->current = !later.Replaces(*device);
+    for (; failure != results.failures.rend() && failure->run == run->id; ++failure)
+      failure->current = !later.Replaces(*failure);
+    // A device that the interruption came before has said nothing.
+    std::for_each(first_device, device, [&](const DeviceRun& one) {
+      if (!one.unfinished || !one.rows.empty()) later.Note(one.place, one.rows);
+    });
+    std::for_each(first_failure, failure, [&](const Failure& one) { later.Note(one.place); });
+  }
 }
 
 }  // namespace
 
-double Quantile(std::vector<double> values, double share) {
-  std::ranges::sort(values);
-  const double place = share * static_cast<double>(values.size() - 1);
-  const auto below = static_cast<size_t>(place);
-  return std::lerp(values[below], values[std::min(below + 1, values.size() - 1)],
-                   place - static_cast<double>(below));
+std::string TimeText(absl::Time time) {
+  return absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", time, absl::UTCTimeZone());
 }
 
-Row Row::From(Config json) {
-  Row row{std::move(json)};
-  row.kernel = Text(Member(row.json, "kernel"));
-  row.rows = Count(Member(row.json, "M"));
-  row.columns = Count(Member(row.json, "K"));
-  row.seconds = std::max(row.Number("seconds"), 0.0);
-  for (const char* name : {"operation", "format", "dtype", "scale_layout", "orientation",
-                           "amax_given", "stochastic", "M", "K", "groups", "cached", "graph"})
-    absl::StrAppend(&row.key, Member(row.json, name).dump(), " ");
-  // Release 0.1.0 wrote no such member.
-  if (const std::string op = Text(Member(row.json, "fused_op")); op != "none") row.key += op;
-  return row;
+absl::Time TimeOf(const std::string& text) {
+  absl::Time time;
+  return absl::ParseTime(absl::RFC3339_full, text, &time, nullptr) ? time : absl::InfinitePast();
 }
 
-double Row::Number(std::string_view name) const {
-  const Config& value = Member(json, name);
-  return value.is_number() ? value.get<double>() : 0;
-}
-
-std::vector<double> Row::Numbers(std::string_view name) const {
-  std::vector<double> numbers;
-  for (const Config& value : Member(json, name)) {
-    if (value.is_number()) numbers.push_back(value);
-  }
-  return numbers;
-}
+Run Run::StartingNow() { return {UniqueSuffix(), TimeText(absl::Now())}; }
 
 std::string Row::Shape() const { return absl::StrCat("(", rows, ", ", columns, ")"); }
 
-std::string_view NameOf(Verdict verdict) {
-  constexpr std::array kNames = {"ok", "slow", "busy", "alone", "failed"};
-  return kNames[static_cast<size_t>(verdict)];
+std::string Place::Name() const {
+  std::vector<std::string> words = {host, address == "private" && !host.empty() ? "" : address,
+                                    device};
+  std::erase(words, "");
+  return absl::StrJoin(words, " ");
 }
 
-std::string DeviceRun::Name() const {
-  const std::string address = Field("address");
-  return absl::StrCat(Field("host"), address == "private" ? "" : " " + address, " ", Field("id"));
-}
+std::string Place::Card() const { return IsGpu() ? device : Name(); }
 
-bool DeviceRun::Busy() const {
-  return std::ranges::any_of(rows,
-                             [](const Row& row) { return row.Number("other_processes") > 0; });
-}
-
-absl::StatusOr<Results> Results::Read(const std::filesystem::path& path) {
-  QD_ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxFileBytes));
-  return About(path.native(), Parse(text));
+void DeviceRun::Add(Config row) {
+  row.emplace("host", place.host);
+  row.emplace("address", place.address);
+  row.emplace("device", place.device);
+  for (const char* name : {"model", "driver", "quantd_version"}) row.emplace(name, Field(name));
+  row.emplace("run", run);
+  row.emplace("time", nullptr);
+  if (row["time"].is_string()) json["time"] = row["time"];
+  busy |= Positive(row, "other_processes") > 0;
+  if (!Member(json, "readings").is_object()) json["readings"] = Config::object();
+  KeepWorstReadings(row, json["readings"]);
+  rows.push_back(RowOf(row, Field("model")));
 }
 
 Results Results::Merge(std::vector<Results> parts) {
   Results merged;
-  std::unordered_map<std::string, size_t> places;
-  // Each device's runs, earliest first.
-  std::vector<std::vector<DeviceRun*>> runs;
+  std::set<std::string> runs;
+  std::set<std::tuple<bool, std::string, std::string>> seen;
   for (Results& part : parts) {
-    for (DeviceRun& run : part.devices) {
-      const auto [place, fresh] = places.emplace(DeviceKey(run.json, "id"), runs.size());
-      (fresh ? runs.emplace_back() : runs[place->second]).push_back(&run);
+    for (Run& run : part.runs) {
+      if (runs.insert(run.id).second) merged.runs.push_back(std::move(run));
     }
-    std::ranges::move(part.failures, std::back_inserter(merged.failures));
-  }
-  for (const std::vector<DeviceRun*>& of_device : runs) {
-    std::unordered_map<std::string, const DeviceRun*> latest;
-    for (const DeviceRun* run : of_device) {
-      for (const Row& row : run->rows) latest[row.key] = run;
+    for (DeviceRun& device : part.devices) {
+      if (seen.emplace(true, device.run, device.place.Name()).second)
+        merged.devices.push_back(std::move(device));
     }
-    DeviceRun& device = merged.devices.emplace_back(std::move(of_device[0]->json));
-    for (DeviceRun* run : of_device) {
-      for (Row& row : run->rows) {
-        if (latest[row.key] == run) device.rows.push_back(std::move(row));
-      }
+    for (Failure& failure : part.failures) {
+      if (seen.emplace(false, failure.run, failure.place.Name()).second)
+        merged.failures.push_back(std::move(failure));
     }
   }
+  std::ranges::stable_sort(merged.runs, {}, [](const Run& run) { return TimeOf(run.started); });
+  std::unordered_map<std::string, size_t> order;
+  for (const Run& run : merged.runs) order.emplace(run.id, order.size());
+  const auto by_run = [&](const auto& one) { return order.at(one.run); };
+  std::ranges::stable_sort(merged.devices, {}, by_run);
+  std::ranges::stable_sort(merged.failures, {}, by_run);
+  MarkCurrent(merged);
   return merged;
 }
 
-std::string Results::AsJson() const {
-  Config json = {{"version", kJsonVersion}, {"quantd_version", kVersion}};
-  for (const char* list : {"devices", "failures", "regressions", "rows"})
-    json[list] = Config::array();
-  for (const DeviceRun& run : devices) {
-    json["devices"].emplace_back(run.json).update(
-        {{"verdict", NameOf(run.verdict)},
-         {"relative_speed", run.relative_speed ? Config(*run.relative_speed) : Config()},
-         {"noise", run.noise}});
-    for (const Row& row : run.rows) json["rows"].push_back(row.json);
-  }
-  for (const Failure& failure : failures)
-    json["failures"].push_back(
-        {{"address", failure.address}, {"device", failure.device}, {"error", failure.error}});
-  for (const Regression& one : regressions) {
-    json["regressions"].push_back({{"device", one.device},
-                                   {"kernel", one.kernel},
-                                   {"shape", one.shape},
-                                   {"relative_speed", one.relative_speed}});
-  }
-  return Dump(json);
+bool Results::IsPartial() const {
+  return (!runs.empty() && runs.back().partial) ||
+         std::ranges::any_of(devices,
+                             [](const auto& one) { return one.current && one.unfinished; });
 }
 
 }  // namespace quantd::bench

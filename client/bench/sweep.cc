@@ -1,23 +1,29 @@
 #include "client/bench/sweep.h"
 
+#include <list>
 #include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
 #include "base/address.h"
 #include "base/file.h"
-#include "base/mutex.h"
 #include "base/status_macros.h"
 #include "base/thread_pool.h"
 #include "base/watchdog.h"
+#include "client/bench/statistics.h"
 #include "client/connection.h"
+#include "client/interruption.h"
+#include "grpcpp/completion_queue.h"
 #include "kernels/task.h"
 #include "re2/re2.h"
 
 namespace quantd::bench {
 namespace {
+
+constexpr int kMaxGreetingsAtOnce = 256;
 
 template <class Repeated>
 auto ToVector(const Repeated& field) {
@@ -28,6 +34,15 @@ auto ToVector(const Repeated& field) {
 std::string Word(std::string_view name, std::string_view otherwise = "") {
   return name.ends_with("UNSPECIFIED") ? std::string(otherwise)
                                        : absl::AsciiStrToLower(name.substr(name.rfind('_') + 1));
+}
+
+Config ReadingsJson(const v1::Readings& readings) {
+  std::vector<const google::protobuf::FieldDescriptor*> fields;
+  v1::Readings::GetReflection()->ListFields(readings, &fields);
+  Config json = Config::object();
+  for (const auto* field : fields)
+    json[std::string(field->name())] = v1::Readings::GetReflection()->GetInt64(readings, field);
+  return json;
 }
 
 Config Figures(const v1::Device& device, const v1::BenchmarkResponse& response) {
@@ -51,10 +66,11 @@ Config Figures(const v1::Device& device, const v1::BenchmarkResponse& response) 
           {"footprint_bytes", response.footprint_bytes()},
           {"cached", response.footprint_bytes() < 3 * device.cache_bytes()},
           {"throttle_reasons", ToVector(response.throttle_reasons())},
-          {"other_processes", response.other_processes()}};
+          {"other_processes", response.other_processes()},
+          {"readings", ReadingsJson(response.readings())}};
 }
 
-Config Labels(const Case& one, const DeviceRun& run, bool graph) {
+Config Labels(const Case& one, bool graph) {
   const v1::BenchmarkCase& spec = one.message;
   return {{"kernel", one.name},
           {"operation", Word(v1::Operation_Name(spec.operation()))},
@@ -69,71 +85,95 @@ Config Labels(const Case& one, const DeviceRun& run, bool graph) {
           {"K", spec.columns()},
           {"groups", spec.groups()},
           {"graph", graph},
-          {"host", run.Field("host")},
-          {"address", run.Field("address")},
-          {"device", run.Field("id")},
-          {"model", run.Field("model")},
-          {"driver", run.Field("driver")}};
+          {"time", TimeText(absl::Now())}};
 }
 
+// One thread reads every device's rows, from one queue.
 class Sweeper {
  public:
   Sweeper(const Sweep& sweep, absl::Status& first_failure)
       : sweep_(sweep),
         first_failure_(first_failure),
-        watchdog_(std::chrono::duration<double>(sweep.row_seconds)) {
+        results_{.runs = {sweep.run}},
+        watchdog_(std::chrono::duration<double>(sweep.row_seconds)),
+        interruption_([&sweep] {
+          return sweep.interrupted() ? absl::CancelledError("interrupted") : absl::OkStatus();
+        }) {
+    std::set<std::string> addresses;
     for (const std::string& server : sweep.servers) {
       for (const std::string& address : ResolveAll(server)) {
-        if (std::ranges::count(hosts_, address, &Host::address) > 0) continue;
+        if (!addresses.insert(address).second) continue;
         Credentials& credentials = hosts_.emplace_back(address, sweep.credentials).credentials;
         // The certificate has the name that was asked for, and not the address behind it.
         if (address != server && credentials.UsesTls(server) && credentials.tls_server_name.empty())
           credentials.tls_server_name = HostOf(server);
       }
     }
+    for (const Case& one : sweep.cases) *request_.add_cases() = one.message;
+    request_.set_samples(sweep.samples);
+    request_.set_no_graph(!sweep.graph);
+    request_.set_no_rotation(!sweep.rotate);
   }
 
   Results Run() {
-    ThreadPool(static_cast<int>(hosts_.size())).For(std::ssize(hosts_), [&](int64_t i) {
-      RunHost(hosts_[i]);
-    });
-    std::vector<Results> parts;
-    parts.reserve(hosts_.size());
-    for (Host& host : hosts_) parts.push_back(std::move(host.results));
-    return Results::Merge(std::move(parts));
+    ThreadPool(std::min<int>(hosts_.size(), kMaxGreetingsAtOnce))
+        .For(std::ssize(hosts_), [&](int64_t i) {
+          Host& host = hosts_[i];
+          if (!sweep_.interrupted())
+            host.connection = Connection::Open(host.address, 1, host.credentials);
+        });
+    for (const Host& host : hosts_) StartHost(host);
+    void* tag = nullptr;
+    for (bool ok = false; !streams_.empty() && queue_.Next(&tag, &ok);)
+      Advance(*static_cast<Stream*>(tag), ok);
+    return std::move(results_);
   }
 
  private:
   struct Host {
     std::string address;
     Credentials credentials;
-    Results results;
+    absl::StatusOr<std::unique_ptr<Connection>> connection = absl::CancelledError("interrupted");
   };
 
-  std::string Shown(const Host& host) const { return sweep_.is_private ? "private" : host.address; }
+  // One device's call. It has one operation in the queue at a time.
+  struct Stream {
+    Stream(const Connection& connection, const v1::Device& of, size_t at)
+        : device(of), index(at), call(connection) {}
 
-  void Fail(Host& host, const std::string& device, const absl::Status& status) {
-    const MutexLock lock(mutex_);
-    host.results.failures.push_back({Shown(host), device, std::string(status.message())});
-    first_failure_.Update(device.empty() ? status : About(Shown(host), status));
+    const v1::Device& device;
+    // Among the results' devices.
+    const size_t index;
+    Call call;
+    std::unique_ptr<grpc::ClientAsyncReader<v1::BenchmarkResponse>> reader;
+    enum : uint8_t { kStarting, kReading, kFinishing } stage = kStarting;
+    v1::BenchmarkResponse response;
+    grpc::Status status;
+    // Why this side ended it.
+    absl::Status cut_off;
+    std::shared_ptr<void> cover, watch;
+    std::list<Stream>::iterator place;
+  };
+
+  void Fail(const Place& place, const absl::Status& status) {
+    results_.failures.push_back({place, sweep_.run.id, std::string(status.message())});
+    first_failure_.Update(place.device.empty() ? status : About(place.address, status));
   }
 
-  // A daemon may have been named twice, by different addresses.
-  bool Claim(const v1::Device& device) {
-    const MutexLock lock(mutex_);
-    return !device.is_gpu() || claimed_.insert(device.id()).second;
-  }
-
-  void RunHost(Host& host) {
-    const auto connection = Connection::Open(host.address, 1, host.credentials);
-    if (!connection.ok()) return Fail(host, "", connection.status());
-    const v1::GetInfoResponse& info = (*connection)->info();
-    std::vector<const v1::Device*> devices;
+  void StartHost(const Host& host) {
+    const std::string address = sweep_.is_private ? "private" : host.address;
+    if (!host.connection.ok() && sweep_.interrupted()) {
+      results_.runs[0].partial = true;
+      return;
+    }
+    if (!host.connection.ok()) return Fail({.address = address}, host.connection.status());
+    const v1::GetInfoResponse& info = (*host.connection)->info();
     bool found = false;
     for (const v1::LostDevice& lost : info.lost_devices()) {
       if (!sweep_.device.empty() && sweep_.device != lost.id()) continue;
       found = true;
-      Fail(host, lost.id(), absl::UnavailableError("the device is lost: " + lost.reason()));
+      Fail({info.host(), address, lost.id()},
+           absl::UnavailableError("the device is lost: " + lost.reason()));
     }
     for (int i = 0; i < info.devices_size(); ++i) {
       const v1::Device& device = info.devices(i);
@@ -141,72 +181,98 @@ class Sweeper {
           sweep_.device != absl::StrCat(i))
         continue;
       found = true;
-      if (!Claim(device)) continue;
-      devices.push_back(&device);
-      host.results.devices.emplace_back(DeviceJson(device))
-          .json.update({{"host", info.host()},
-                        {"address", Shown(host)},
-                        {"quantd_version", info.version()}});
+      // A daemon may have been named twice, by different addresses.
+      if (device.is_gpu() && !claimed_.insert(device.id()).second) continue;
+      DeviceRun& run = results_.devices.emplace_back(Place{info.host(), address, device.id()},
+                                                     sweep_.run.id, DeviceJson(device));
+      run.json.update({{"host", info.host()},
+                       {"address", address},
+                       {"quantd_version", info.version()},
+                       {"time", sweep_.run.started}});
+      if (const absl::Status status = StartDevice(**host.connection, device); !status.ok())
+        Fail(run.place, status);
     }
     if (!found)
-      return Fail(host, "",
-                  Invalid("--device ", sweep_.device,
-                          " is not one of the daemon's; `quantctl info` lists them"));
-    const bool alone = hosts_.size() == 1 && devices.size() == 1;
-    ThreadPool(static_cast<int>(devices.size())).For(std::ssize(devices), [&](int64_t i) {
-      const absl::Status status =
-          RunDevice(**connection, *devices[i], alone, host.results.devices[i]);
-      if (!status.ok()) Fail(host, devices[i]->id(), status);
+      Fail({info.host(), address},
+           Invalid("--device ", sweep_.device,
+                   " is not one of the daemon's; `quantctl info` lists them"));
+  }
+
+  // That of the results' last device.
+  absl::Status StartDevice(const Connection& connection, const v1::Device& device) {
+    for (const v1::BenchmarkCase& one : request_.cases()) {
+      if (!one.format().empty()) QD_RETURN_IF_ERROR(connection.CheckFormat(one.format()));
+    }
+    Stream& stream = streams_.emplace_front(connection, device, results_.devices.size() - 1);
+    stream.place = streams_.begin();
+    stream.cover = interruption_.Cover(stream.call.context());
+    request_.set_device(device.id());
+    stream.reader =
+        stream.call.stub().AsyncBenchmark(stream.call.context(), request_, &queue_, &stream);
+    Watch(stream);
+    return absl::OkStatus();
+  }
+
+  void Watch(Stream& stream) {
+    stream.watch = watchdog_.Watch([this, &stream] {
+      stream.cut_off.Update(absl::DeadlineExceededError(
+          absl::StrCat("no row came in ", sweep_.row_seconds, " seconds (--row-seconds)")));
+      stream.call.context()->TryCancel();
     });
   }
 
-  absl::Status RunDevice(const Connection& connection, const v1::Device& device, bool alone,
-                         DeviceRun& run) {
-    v1::BenchmarkRequest request;
-    for (const Case& one : sweep_.cases) {
-      if (!one.message.format().empty())
-        QD_RETURN_IF_ERROR(connection.CheckFormat(one.message.format()));
-      *request.add_cases() = one.message;
-    }
-    request.set_device(device.id());
-    request.set_samples(sweep_.samples);
-    request.set_no_graph(!sweep_.graph);
-    request.set_no_rotation(!sweep_.rotate);
+  // Its operation has ended, well if `ok`.
+  void Advance(Stream& stream, bool ok) {
+    stream.watch = nullptr;
+    if (stream.stage == Stream::kFinishing) return End(stream);
+    if (ok && stream.stage == Stream::kReading) TakeRow(stream);
+    stream.stage = ok ? Stream::kReading : Stream::kFinishing;
+    ok ? stream.reader->Read(&stream.response, &stream)
+       : stream.reader->Finish(&stream.status, &stream);
+    Watch(stream);
+  }
 
-    Call call(connection);
-    bool hung = false;
-    const auto patiently = [&](const auto& step) {
-      const Watchdog::Guard watch = watchdog_.Watch([&] {
-        hung = true;
-        call.context()->TryCancel();
-      });
-      return step();
-    };
-    const auto reader = patiently([&] { return call.stub().Benchmark(call.context(), request); });
-    for (v1::BenchmarkResponse response; patiently([&] { return reader->Read(&response); });) {
-      if (run.rows.size() == sweep_.cases.size())
-        return absl::InternalError("the daemon sent too many rows");
-      Config json = Labels(sweep_.cases[run.rows.size()], run, sweep_.graph);
-      json.update(Figures(device, response));
-      const Row& row = run.rows.emplace_back(Row::From(std::move(json)));
-      const MutexLock lock(mutex_);
-      first_failure_.Update(About(absl::StrCat(row.kernel, " at ", row.rows, "x", row.columns),
-                                  call.Explain(FromItemError(response.error()))));
-      sweep_.on_row(run, alone);
+  void TakeRow(Stream& stream) {
+    DeviceRun& run = results_.devices[stream.index];
+    if (run.rows.size() == sweep_.cases.size()) {
+      stream.cut_off.Update(absl::InternalError("the daemon sent too many rows"));
+      return stream.call.context()->TryCancel();
     }
-    const absl::Status status = FromGrpc(patiently([&] { return reader->Finish(); }));
-    if (!hung) return call.Explain(status);
-    return call.Explain(absl::DeadlineExceededError(
-        absl::StrCat("no row came in ", sweep_.row_seconds, " seconds (--row-seconds)")));
+    Config json = Labels(sweep_.cases[run.rows.size()], sweep_.graph);
+    json.update(Figures(stream.device, stream.response));
+    run.Add(std::move(json));
+    const Row& row = run.rows.back();
+    first_failure_.Update(About(absl::StrCat(row.kernel, " at ", row.rows, "x", row.columns),
+                                stream.call.Explain(FromItemError(stream.response.error()))));
+    sweep_.on_row(run, hosts_.size() == 1 && results_.devices.size() == 1);
+  }
+
+  void End(Stream& stream) {
+    DeviceRun& run = results_.devices[stream.index];
+    const bool lacks_rows = run.rows.size() < sweep_.cases.size();
+    absl::Status status = stream.cut_off;
+    status.Update(FromGrpc(stream.status));
+    if (lacks_rows) status.Update(absl::InternalError("the daemon sent too few rows"));
+    // A signal to the whole job stops a private daemon too, which is no failure of the device.
+    if (sweep_.interrupted()) {
+      run.unfinished = lacks_rows;
+      results_.runs[0].partial |= lacks_rows;
+    } else if (!status.ok()) {
+      Fail(run.place, stream.call.Explain(status));
+    }
+    streams_.erase(stream.place);
   }
 
   const Sweep& sweep_;
   absl::Status& first_failure_;
+  Results results_;
+  v1::BenchmarkRequest request_;
   Watchdog watchdog_;
+  Interruption interruption_;
   std::vector<Host> hosts_;
-  // Also keeps `first_failure_` and the caller's `on_row` to one thread at a time.
-  Mutex mutex_;
-  std::set<std::string> claimed_ ABSL_GUARDED_BY(mutex_);
+  std::set<std::string> claimed_;
+  grpc::CompletionQueue queue_;
+  std::list<Stream> streams_;
 };
 
 }  // namespace

@@ -30,7 +30,11 @@ struct Sweep {
   bool graph = true, rotate = true;
   // A device that takes longer over one row has hung.
   double row_seconds = 120;
-  // Told of each row as it comes, one call at a time, and of whether its device is the only one.
+  // What its rows are labelled with.
+  bench::Run run = bench::Run::StartingNow();
+  // Asked several times a second. Once it is true the sweep ends, with the rows that it has.
+  std::function<bool()> interrupted = [] { return false; };
+  // Told of each row as it comes, and of whether its device is the only one.
   std::function<void(const DeviceRun& run, bool alone)> on_row = [](const DeviceRun&, bool) {};
 
   // What fails is in the results, and costs the rest nothing. `first_failure` gets its status.

@@ -30,8 +30,10 @@ struct BenchFlags {
   bool no_graph = false, no_rotation = false;
   bool list = false, export_csv = false, trace = false;
   std::string output_dir = ".";
-  std::string servers_file, baseline, html;
-  std::vector<std::string> merge;
+  std::string servers_file, baseline, history, html;
+  std::vector<std::string> merge, compare;
+  // Kinds of finding, or "none". Empty for the default.
+  std::vector<std::string> fail_on;
   double row_seconds = 120;
 };
 

@@ -6,6 +6,7 @@
 #include "base/rows.h"
 #include "base/status_macros.h"
 #include "base/version.h"
+#include "client/bench/results.h"
 #include "client/cli/commands.h"
 #include "client/cli/job_flags.h"
 #include "client/roofline/catalog.h"
@@ -221,10 +222,30 @@ class CommandLine {
     file("--servers-file", bench_.servers_file,
          "Daemons, an address on each line. A name with many addresses stands for them all");
     file("--baseline", bench_.baseline,
-         "An earlier run's --json. The exit code is 1 if a row is slower now");
+         "An earlier run's --json. Finds the cards that are slower now, or gone");
+    file("--history", bench_.history,
+         "Keeps each sweep's JSON in this folder. The earlier ones are the default baseline")
+        ->type_name("DIR");
+    std::vector<std::string> kinds(bench::Finding::kNames.begin(), bench::Finding::kNames.end());
+    kinds.emplace_back("none");
+    command
+        .add_option("--fail-on", bench_.fail_on,
+                    "What makes the exit code 1, besides a failure: slow, missing, inconclusive, "
+                    "regressed or unswept. Or none. The default is missing,regressed")
+        ->delimiter(',')
+        ->check(CLI::IsMember(kinds).description(""))
+        ->type_name("LIST")
+        ->group("Sweeps");
     file("--html", bench_.html, "Writes a report with charts");
     file("--merge", bench_.merge, "Runs nothing, and takes the rows from earlier runs' --json")
         ->excludes("--servers-file");
+    file("--compare", bench_.compare,
+         "Runs nothing, and says what changed from one run's --json to another's, for each kernel "
+         "and model")
+        ->expected(2)
+        ->option_text("OLD NEW")
+        ->excludes("--servers-file", "--merge", "--baseline", "--history", "--html", "--export-csv",
+                   "--trace", "--kernels");
     command
         .add_option("--row-seconds", bench_.row_seconds,
                     "A device that takes longer over one row has failed")

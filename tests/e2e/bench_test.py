@@ -27,7 +27,7 @@ def test_counts_each_byte_once_and_rotates_past_the_cache(daemon):
     }
     report = bench(daemon, ",".join(per_element), "--M=512", "--K=2048", "--num-iters=1")
     (device,) = report["devices"]
-    assert report["version"] == 1
+    assert report["version"] == 2
     assert {row["kernel"]: row["bytes"] / 2**20 for row in report["rows"]} == per_element
     for row in report["rows"]:
         assert row["footprint_bytes"] >= 3 * device["cache_bytes"] and not row["cached"]

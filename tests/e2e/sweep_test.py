@@ -59,13 +59,13 @@ def test_a_baseline_finds_a_regression_and_no_other(tmp_path):
             return sweep("--server", daemon.tcp, *flags, code=code)
 
     (tmp_path / "before").write_text(json.dumps(run("a=500,b=700,c=500")), encoding="utf-16")
-    flags = ["--baseline", tmp_path / "before"]
+    flags = ["--baseline", tmp_path / "before", "--fail-on=regressed"]
     assert run("a=400,b=705,c=busy,new=505", *flags)["regressions"] == []
     report = run("a=560,b=700", *flags, code=1)
     assert [one["device"][-5:] for one in report["regressions"]] == ["GPU-a"] * 4
     unlike = run("a=500", *flags, "--num-groups=2", code=2)
     assert [row["groups"] for row in unlike["rows"]] == [2] * 4 and unlike["regressions"] == []
-    (tmp_path / "before").write_text('{"version": 2}')
+    (tmp_path / "before").write_text('{"version": 3}')
     assert "a newer quantctl" in refusal("bench", *flags)
 
 
@@ -78,12 +78,8 @@ def test_merged_runs_keep_host_names_as_text(tmp_path):
             entry["host"] = name
         (tmp_path / f"{number}.json").write_text(json.dumps(report))
     flags = ["--merge", "0.json", "1.json", "2.json", "--export-csv", "--html=all.html"]
-    (line,) = [
-        line
-        for line in quantctl("bench", *flags, cwd=tmp_path).stdout.splitlines()
-        if "SLOW" in line
-    ]
-    assert "plain " in line and "GPU-2" in line
+    line = quantctl("bench", *flags, cwd=tmp_path).stdout.splitlines()[-2]
+    assert line.startswith("SLOW plain ") and "GPU-2" in line
     page = (tmp_path / "all.html").read_text()
     assert "<script" not in page and "&lt;script&gt;alert(1)" in page
     (table,) = tmp_path.glob("*.csv")
@@ -91,7 +87,7 @@ def test_merged_runs_keep_host_names_as_text(tmp_path):
     assert hosts == {"'" + names[0], *names[1:]}
     del report["rows"][0]["seconds"]
     (tmp_path / "2.json").write_text(json.dumps(report))
-    assert "failed on plain" in quantctl("bench", *flags, cwd=tmp_path, code=1).stderr
+    assert "FAILED plain" in quantctl("bench", *flags, cwd=tmp_path, code=1).stdout
 
 
 def test_merging_thousands_of_devices_takes_no_work_for_each_pair(tmp_path):

@@ -26,8 +26,8 @@ def compare(daemon: Daemon, transport: str, sizes: list[tuple[int, int]]) -> Non
         (many_alone,) = rates(daemon, transport, 64, many_rows)
         few, many = rates(daemon, transport, 4, few_rows, 64, many_rows)
         print(
-            f"4 calls of {few_rows} rows, 64 of {many_rows}: the second gets {many / few:.2f} times "
-            f"the first's share. Of the second's rate alone, the first alone has "
+            f"4 calls of {few_rows} rows, 64 of {many_rows}: the second gets {many / few:.2f} "
+            f"times the first's share. Of the second's rate alone, the first alone has "
             f"{few_alone / many_alone:.2f}, and both together {(few + many) / many_alone:.2f}",
             flush=True,
         )

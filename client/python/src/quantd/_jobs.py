@@ -192,6 +192,8 @@ def run_remotely(spec: Message, reaching: Mapping[str, Any], progress: Progress 
     settings = dict(reaching)
     if "devices" in settings:
         raise InvalidArgumentError("devices is for a private daemon, and cannot go with remote")
+    if "reconnect_seconds" in settings:
+        raise InvalidArgumentError("reconnect_seconds is for a job that runs here, not with remote")
     named = as_texts("server", settings.pop("server", None) or default_address())
     if len(named) != 1 or "," in named[0]:
         raise InvalidArgumentError("a job stays on one host, so give exactly one server")

@@ -1,0 +1,17 @@
+// Results as JSON, which docs/benchmarks.md describes.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "client/bench/results.h"
+
+namespace quantd::bench {
+
+// Takes version 1 too, whose files are one run each, with no time. It reads no findings.
+absl::StatusOr<Results> ReadResults(const std::filesystem::path& path);
+
+std::string AsJson(const Results& results);
+
+}  // namespace quantd::bench
