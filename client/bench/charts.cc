@@ -190,6 +190,7 @@ std::string HistoryChart(const Devices& devices, const Timeline& timeline) {
               "speed over the model's median today");
   // The lines that need attention go on top.
   std::string marked;
+  std::multimap<double, std::string> ends;
   for (size_t i = 0; i < lines.size(); ++i) {
     const DeviceRun& device = *devices[i];
     const bool slow = device.verdict == Verdict::kSlow || device.regressed;
@@ -204,8 +205,15 @@ std::string HistoryChart(const Devices& devices, const Timeline& timeline) {
                                               : "",
                         EscapeHtml(device.place.Name()));
     slow ? void(marked += line) : chart.Add(line);
+    if (slow && !lines[i].empty()) ends.emplace(lines[i].back().speed, device.place.host);
   }
   chart.Add(marked);
+  // A name that would overlap the one below it is left out.
+  for (double below = INFINITY; const auto& [speed, host] : ends) {
+    if (below - chart.Y(speed) < 14) continue;
+    below = chart.Y(speed);
+    chart.Label(Chart::X(1), below - 8, "end", host);
+  }
   for (int quarter = 0; timed && quarter <= 4; ++quarter) {
     const absl::Time time =
         absl::UnixEpoch() + absl::Seconds(std::lerp(bounds.first, bounds.last, quarter / 4.0));

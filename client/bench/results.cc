@@ -88,7 +88,7 @@ class Later {
   // With no rows, it says that the device gave none.
   void Note(const Place& place, const std::vector<Row>& rows = {}) {
     if (!place.host.empty()) hosts_.insert(place.host);
-    if (place.address != "private") addresses_.insert(place.address);
+    if (!place.address.empty() && place.address != "private") addresses_.insert(place.address);
     if (place.device.empty()) return;
     auto& kinds = cards_[place.Card()];
     if (rows.empty()) kinds.insert(kEveryKind);

@@ -111,13 +111,13 @@ Finding Missing(const Visit& before, const Visit& now, const std::string& id) {
   for (const auto& [other, unused] : now.devices) {
     if (!before.devices.contains(other)) added.push_back(other);
   }
-  return {
-      .kind = Finding::kMissing,
-      .place = now.PlaceOf(id),
-      .model = device == nullptr ? "" : device->Field("model"),
-      .reason = absl::StrCat("its host has ", now.CountLike(id), " of the ", before.CountLike(id),
-                             " that it had in ", When(before),
-                             added.empty() ? "" : ", and now has ", absl::StrJoin(added, ", "))};
+  return {.kind = Finding::kMissing,
+          .place = now.PlaceOf(id),
+          .model = device == nullptr ? "" : device->Field("model"),
+          .reason = absl::StrCat("its host has ", now.CountLike(id), " of the ",
+                                 before.CountLike(id), " devices that it had in ", When(before),
+                                 added.empty() ? "" : ", and now has ", absl::StrJoin(added, ", ")),
+          .readings = device == nullptr ? Config() : Member(device->json, "readings")};
 }
 
 }  // namespace

@@ -16,22 +16,71 @@ groups:
           sum by (job, instance) (rate(quantd_requests_total{code=~"INTERNAL|UNKNOWN|DATA_LOSS"}[5m]))
             / (sum by (job, instance) (rate(quantd_requests_total[5m])) > 0)
 
-      - record: kernel:quantd_benchmark_bytes_per_second:recent
-        # Only a large launch that had the device to itself says anything about the card.
+      # A daemon forgets its cards and its benchmarks when it restarts. The rules that read their own
+      # last value remember them for two days, and over an hour without Prometheus.
+      - record: device:quantd_seen_timestamp_seconds:last
         expr: |
           (
-            quantd_last_benchmark_bytes_per_second{size="large"}
-              and time() - quantd_last_benchmark_timestamp_seconds < 2 * 86400
-          ) * on (job, instance, device) group_left (model) quantd_device_info
+            max by (job, instance, device, model) (quantd_device_info{device!~"cpu.*"}) * time()
+              or last_over_time(device:quantd_seen_timestamp_seconds:last[1h])
+          ) > time() - 2 * 86400
+
+      - record: device:quantd_gone_seconds:last
+        # Its daemon answers, and does not list it.
+        expr: |
+          time() - device:quantd_seen_timestamp_seconds:last
+            unless on (job, instance, device) quantd_device_info
+            and on (job, instance) quantd_device_info
+
+      - record: instance:quantd_gpus:count
+        expr: |
+          count by (job, instance) (quantd_device_info{device!~"cpu.*"})
+            or 0 * count by (job, instance) (quantd_device_info)
+
+      - record: kernel:quantd_benchmark_timestamp_seconds:last
+        expr: |
+          (
+            quantd_last_benchmark_timestamp_seconds
+              or last_over_time(kernel:quantd_benchmark_timestamp_seconds:last[1h])
+          ) > time() - 2 * 86400
+            unless on (job, instance, device) device:quantd_gone_seconds:last
+
+      - record: kernel:quantd_benchmark_bytes_per_second:recent
+        expr: |
+          (
+            quantd_last_benchmark_bytes_per_second
+                * on (job, instance, device) group_left (model) quantd_device_info
+              or last_over_time(kernel:quantd_benchmark_bytes_per_second:recent[1h])
+          ) and ignoring (model) kernel:quantd_benchmark_timestamp_seconds:last
 
       - record: kernel:quantd_benchmark_to_median:ratio
-        # Of fewer than three devices, none is the odd one.
         expr: |
           kernel:quantd_benchmark_bytes_per_second:recent
-            / on (job, model, op, format) group_left () (
-              quantile by (job, model, op, format) (0.5, kernel:quantd_benchmark_bytes_per_second:recent)
-                and count by (job, model, op, format) (kernel:quantd_benchmark_bytes_per_second:recent) >= 3
-            )
+            / on (job, model, op, format, size) group_left ()
+              quantile by (job, model, op, format, size) (0.5, kernel:quantd_benchmark_bytes_per_second:recent)
+
+      # The cards that need attention. A slow one has its share of the median, and the others have 1.
+      - record: device:quantd_finding:current
+        labels: {finding: slow}
+        # Only a large launch says anything about the card. Of fewer than three, none is the odd one.
+        expr: |
+          min by (job, instance, device, model) (
+            kernel:quantd_benchmark_to_median:ratio{size="large"}
+              and on (job, model, op, format, size)
+                count by (job, model, op, format, size) (kernel:quantd_benchmark_to_median:ratio) >= 3
+          ) < 0.93
+
+      - record: device:quantd_finding:current
+        labels: {finding: missing}
+        # Not once the host has as many cards as before, or the card is in another.
+        expr: |
+          group by (job, instance, device, model) (device:quantd_gone_seconds:last)
+            and on (job, instance) instance:quantd_gpus:count < max_over_time(instance:quantd_gpus:count[2d])
+            unless on (job, device) quantd_device_info
+
+      - record: device:quantd_finding:current
+        labels: {finding: lost}
+        expr: group by (job, instance, device) (quantd_device_healthy == 0)
 
       - alert: QuantdDown
         expr: up{job="quantd"} == 0
@@ -47,6 +96,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} serves without {{ $labels.device }} until it restarts."
 
+      - alert: QuantdDeviceMissing
+        expr: min without (finding) (device:quantd_finding:current{finding="missing"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has started without {{ $labels.device }}."
+
       - alert: QuantdServerErrors
         expr: instance:quantd_server_errors:ratio_rate5m > 0.01
         for: 10m
@@ -55,7 +111,7 @@ groups:
           summary: "{{ $labels.instance }} fails {{ $value | humanizePercentage }} of its calls."
 
       - alert: QuantdSlowDevice
-        expr: min by (job, instance, device, model) (kernel:quantd_benchmark_to_median:ratio) < 0.9
+        expr: min without (finding) (device:quantd_finding:current{finding="slow"})
         # A sweep reaches the devices one by one, so the median takes a while to settle.
         for: 15m
         labels: {severity: warning}

@@ -87,6 +87,53 @@ tests:
           - exp_labels: {severity: warning, instance: slow, device: g, model: H200}
             exp_annotations: {summary: g of slow reached 80% of the median H200.}
 
+  - name: a slow card stays slow over a restart, until it is measured again or taken out
+    interval: 1m
+    input_series:
+      - {series: 'quantd_device_info{instance="a", device="g", model="H200"}', values: 1x300}
+      - {series: 'quantd_device_info{instance="a", device="h", model="H200"}', values: 1x300}
+      - {series: 'quantd_device_info{instance="a", device="i", model="H200"}', values: 1x300}
+      - {series: 'quantd_device_info{instance="b", device="mended", model="H200"}', values: 1x20 stale _x9 1x270}
+      - {series: 'quantd_device_info{instance="b", device="removed", model="H200"}', values: 1x20 stale _x9 1x170 stale}
+      - {series: 'quantd_last_benchmark_bytes_per_second{instance="a", device="g", size="large"}', values: 100x20 stale}
+      - {series: 'quantd_last_benchmark_bytes_per_second{instance="a", device="h", size="large"}', values: 100x20 stale}
+      - {series: 'quantd_last_benchmark_bytes_per_second{instance="a", device="i", size="large"}', values: 100x20 stale}
+      - {series: 'quantd_last_benchmark_bytes_per_second{instance="b", device="mended", size="large"}', values: 90x20 stale _x179 99x5 stale}
+      - {series: 'quantd_last_benchmark_bytes_per_second{instance="b", device="removed", size="large"}', values: 80x20 stale}
+      - {series: 'quantd_last_benchmark_timestamp_seconds{instance="a", device="g", size="large"}', values: 0x20 stale}
+      - {series: 'quantd_last_benchmark_timestamp_seconds{instance="a", device="h", size="large"}', values: 0x20 stale}
+      - {series: 'quantd_last_benchmark_timestamp_seconds{instance="a", device="i", size="large"}', values: 0x20 stale}
+      - {series: 'quantd_last_benchmark_timestamp_seconds{instance="b", device="mended", size="large"}', values: 0x20 stale _x179 12000x5 stale}
+      - {series: 'quantd_last_benchmark_timestamp_seconds{instance="b", device="removed", size="large"}', values: 0x20 stale}
+    alert_rule_test:
+      - &standing
+        alertname: QuantdSlowDevice
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: b, device: mended, model: H200}
+            exp_annotations: {summary: mended of b reached 90% of the median H200.}
+          - exp_labels: {severity: warning, instance: b, device: removed, model: H200}
+            exp_annotations: {summary: removed of b reached 80% of the median H200.}
+      - {<<: *standing, eval_time: 32m}
+      - {<<: *standing, eval_time: 195m}
+      - {alertname: QuantdSlowDevice, eval_time: 205m}
+      - {alertname: QuantdSlowDevice, eval_time: 290m}
+
+  - name: a card is missing until it is replaced, and not while its daemon is down
+    interval: 1m
+    input_series:
+      - {series: 'quantd_device_info{instance="a", device="stays", model="H200"}', values: 1x5 stale _x9 1x120}
+      - {series: 'quantd_device_info{instance="a", device="goes", model="H200"}', values: 1x5 stale}
+      - {series: 'quantd_device_info{instance="a", device="comes", model="H200"}', values: _x110 1x20}
+    alert_rule_test:
+      - {alertname: QuantdDeviceMissing, eval_time: 15m}
+      - alertname: QuantdDeviceMissing
+        eval_time: 100m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, device: goes, model: H200}
+            exp_annotations: {summary: a has started without goes.}
+      - {alertname: QuantdDeviceMissing, eval_time: 115m}
+
   - name: a CPU is a fault only in a fleet of GPUs
     interval: 1m
     input_series:

@@ -1,21 +1,24 @@
 #!/usr/bin/env bash
-# Merges a sweep into FOLDER/sweep.json and sweep.html. It fails if a node gave no result.
+# Merges a sweep into FOLDER/sweep.json and sweep.html, and adds it to the history. Its log ends with
+# what needs attention, which includes each node that gave no result.
 # Arguments: FOLDER NODE...
 #SBATCH --job-name=quantd-merge
 #SBATCH --time=10
-set -uo pipefail
+set -euo pipefail
 
-status=0 results=()
+results=()
 for node in "${@:2}"; do
-  if [[ -s $1/nodes/$node.json ]]; then
-    results+=("$1/nodes/$node.json")
-  else
-    echo "$node gave no result" >&2
-    status=1
+  result=$1/nodes/$node.json
+  if [[ ! -s $result ]]; then
+    result=$1/nodes/$node.absent
+    cat >"$result" <<EOF
+{"version": 2, "runs": [{"id": "$node"}], "devices": [], "rows": [],
+ "failures": [{"run": "$node", "host": "$node", "error": "$node gave no result"}]}
+EOF
   fi
+  results+=("$result")
 done
-((${#results[@]})) || exit 1
 
-quantctl bench --merge "${results[@]}" --json --html "$1/sweep.html" \
-  ${QUANTD_BASELINE:+--baseline "$QUANTD_BASELINE"} >"$1/sweep.json" || status=$?
-exit $status
+exec quantctl bench --merge "${results[@]}" --json --html "$1/sweep.html" \
+  --history "${QUANTD_HISTORY:-$(dirname "$1")/history}" --fail-on "${QUANTD_FAIL_ON:-slow,missing}" \
+  ${QUANTD_BASELINE:+--baseline "$QUANTD_BASELINE"} >"$1/sweep.json"

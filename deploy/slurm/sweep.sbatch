@@ -10,4 +10,6 @@ set -euo pipefail
 
 # A node that has lost its GPUs must fail, not report its CPU.
 unset QUANTD_SERVER
-quantctl bench --devices "${QUANTD_DEVICES:-all}" --json "${@:2}" >"$1/$SLURMD_NODENAME.json"
+export QUANTD_HOST_NAME=$SLURMD_NODENAME
+# At the time limit, it writes the rows that it has.
+exec quantctl bench --devices "${QUANTD_DEVICES:-all}" --json "${@:2}" >"$1/$SLURMD_NODENAME.json"

@@ -45,6 +45,12 @@ nvmlDevice_t Find(const std::string& id) {
   return QD_NVML(nvmlDeviceGetHandleByUUID, id.c_str(), &device) == NVML_SUCCESS ? device : nullptr;
 }
 
+std::optional<int64_t> TemperatureOf(nvmlDevice_t card) {
+  nvmlTemperature_t read{.version = nvmlTemperature_v1, .sensorType = NVML_TEMPERATURE_GPU};
+  if (QD_NVML(nvmlDeviceGetTemperatureV, card, &read) != NVML_SUCCESS) return std::nullopt;
+  return read.temperature;
+}
+
 Readings ReadingsOf(nvmlDevice_t card) {
   unsigned value = 0;
   unsigned long long count = 0;
@@ -66,8 +72,7 @@ Readings ReadingsOf(nvmlDevice_t card) {
       .power_limit_watts = valued(QD_NVML(nvmlDeviceGetEnforcedPowerLimit, card, &value), 1000),
       .default_power_limit_watts =
           valued(QD_NVML(nvmlDeviceGetPowerManagementDefaultLimit, card, &value), 1000),
-      .temperature_celsius =
-          valued(QD_NVML(nvmlDeviceGetTemperature, card, NVML_TEMPERATURE_GPU, &value)),
+      .temperature_celsius = TemperatureOf(card),
       .corrected_ecc_errors = errors(NVML_MEMORY_ERROR_TYPE_CORRECTED),
       .uncorrected_ecc_errors = errors(NVML_MEMORY_ERROR_TYPE_UNCORRECTED),
       .link_width = valued(QD_NVML(nvmlDeviceGetCurrPcieLinkWidth, card, &value)),

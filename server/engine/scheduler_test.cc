@@ -1,8 +1,10 @@
 #include "server/engine/scheduler.h"
 
 #include <future>
+#include <list>
 #include <set>
 
+#include "absl/strings/str_cat.h"
 #include "base/testing.h"
 #include "server/engine/test_device.h"
 
@@ -106,6 +108,36 @@ TEST_F(SchedulerTest, ASmallCallPassesLargeOnesWhichTakeTurns) {
   ASSERT_OK(large.Await());
   ASSERT_OK(hog.Await());
   EXPECT_TRUE(before_the_hog && hog.Right(3));
+}
+
+// Every call of both clients is waiting from the start, so nothing depends on the threads' timing.
+TEST_F(SchedulerTest, ClientsGetEqualTimeHoweverManyCallsTheyHaveAndHoweverLarge) {
+  device_.bytes_per_second = 1e9;
+  for (const auto& [few_rows, many_rows] : {std::pair(2000, 2000), {500, 4000}, {40'000, 20'000}}) {
+    // From these the scheduler learns how long the kernel takes.
+    for (const int64_t rows : {few_rows, many_rows}) {
+      Call first({rows});
+      first.Submit(scheduler_);
+      ASSERT_OK(first.Await());
+    }
+    std::list<Call> calls;
+    std::atomic<int64_t> many_done = 0, many_done_before = 0;
+    ASSERT_OK(scheduler_.RunAlone([&] {
+      for (int i = 0; i < 128 + 32; ++i) {
+        const bool few = i >= 128;
+        Call& call = calls.emplace_back(std::vector<int64_t>{few ? few_rows : many_rows});
+        call.request.client = absl::StrCat(few, "-", few_rows);
+        call.request.done = [&, few, done = &call.done] {
+          few ? many_done_before = many_done.load() : ++many_done;
+          *done = true;
+        };
+        call.Submit(scheduler_);
+      }
+      return absl::OkStatus();
+    }));
+    for (Call& call : calls) ASSERT_OK(call.Await());
+    EXPECT_NEAR(static_cast<double>(many_done_before * many_rows) / (32 * few_rows), 1, 0.3);
+  }
 }
 
 TEST_F(SchedulerTest, CancelledWorkNeverLaunches) {

@@ -35,11 +35,18 @@ def test_a_panel_is_described_and_follows_the_variables(title):
         query = target["expr"]
         assert target.get("instant", False) == (panel["type"] != "timeseries")
         assert set(re.findall(r"\[(.*?)\]", query)) <= {"$__rate_interval"}
-        selectors = re.findall(r"\b(?:up|[\w:]*quantd_[\w:]+)(\{.*?\})?", query)
+        selectors = re.findall(r"\b(?:up|ALERTS\w*|[\w:]*quantd_[\w:]+)(\{.*?\})?", query)
         assert selectors and all('job=~"$job", instance=~"$instance"' in one for one in selectors)
         # Several choices become a regular expression, which = would never match.
         for operator, name in re.findall(r'(=~?)"\$(\w+)"', query):
             assert (operator == "=~") == VARIABLES[name].get("multi", False)
+
+
+def test_the_rows_ask_an_operators_questions_in_order():
+    rows = sorted(
+        (p["gridPos"]["y"], p["title"]) for p in DASHBOARD["panels"] if p["type"] == "row"
+    )
+    assert [title for _, title in rows[:3]] == ["Is anything wrong?", "Which card?", "Since when?"]
 
 
 def test_grafana_is_told_the_scrape_interval():

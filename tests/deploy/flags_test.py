@@ -42,7 +42,7 @@ def test_the_chart():
 @pytest.mark.parametrize("name", ["quantize", "sweep", "merge"])
 def test_a_slurm_script(name):
     text = (DEPLOY / f"slurm/{name}.sbatch").read_text().replace("\\\n", "")
-    (line,) = re.findall(r"^quantctl .*", text, re.MULTILINE)
+    (line,) = re.findall(r"^(?:exec )?(quantctl .*)", text, re.MULTILINE)
     check(shlex.split(line))
 
 

@@ -46,6 +46,8 @@ def release(cluster):
         "jobs.claim": "state",
         "monitoring": {"enabled": True, "rules": RULES, "labels": {"team": "gpu"}},
         "sweep.enabled": True,
+        # A CPU's times are noise.
+        "sweep.failOn": ["missing", "unswept"],
         "sweep.extraArgs": ["--kernels=mxfp8", "--M=64", "--K=256", "--no-rotating-buffer"],
     }
     installed = Release(cluster, "dedicated", "restricted", values)
@@ -160,13 +162,27 @@ def test_a_daemon_runs_a_remote_job_and_stores_it_under_its_nodes_name(
     assert record.parents[2].name in GPU_NODES
 
 
-def test_the_sweep_reaches_every_device_and_leaves_its_reports(release, addresses, folder):
-    release.kubectl("create", "job", "now", "--from=cronjob/test-quantd-sweep")
-    (pod,) = release.pods("sweep", 1)
-    result = run_pod(release, pod, folder, addresses)
+def test_the_sweep_names_nodes_and_holds_them_to_its_history(release, addresses, folder):
+    def sweep(name):
+        release.kubectl("create", "job", name, "--from=cronjob/test-quantd-sweep")
+        (pod,) = release.pods("sweep", 1)
+        return pod, run_pod(release, pod, folder, addresses)
+
+    pod, result = sweep("first")
     assert verdict(release, pod) == "CompletionsReached", result.stderr
     report = (folder / f"data/sweeps/{pod['metadata']['name']}.html").read_text()
     assert "cpu-0" in report and "cpu-1" in report and list(folder.glob("data/sweeps/*.csv"))
+    (kept,) = folder.glob("data/sweeps/*.json")
+    results = json.loads(kept.read_text())
+    (node,) = {row["host"] for row in results["rows"]}
+    assert node in GPU_NODES
+
+    results["devices"].append(results["devices"][0] | {"id": "GPU-gone"})
+    kept.write_text(json.dumps(results))
+    pod, result = sweep("second")
+    assert verdict(release, pod) == "BackoffLimitExceeded"
+    assert re.search(rf"^MISSING {node} \S+ GPU-gone", result.stdout, re.MULTILINE)
+    assert len(list(folder.glob("data/sweeps/*.json"))) == 2
 
 
 def test_the_indexed_job_changes_no_byte(release, addresses, folder, checkpoint):
@@ -218,7 +234,7 @@ def test_shared_daemons_request_no_gpu_and_serve_a_socket(cluster):
     spec = release.pods("daemon", len(GPU_NODES))[0]["spec"]
     (container,) = spec["containers"]
     assert "nvidia.com/gpu" not in container["resources"]["requests"] and spec["hostIPC"]
-    assert container["env"][0] == {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}
+    assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"} in container["env"]
     owned = [one["command"][-1] for one in spec["initContainers"]]
     assert owned == ["/run/quantd", "/var/lib/quantd"]
     with tempfile.TemporaryDirectory(dir="/tmp") as name, Servers(Path(name)) as servers:

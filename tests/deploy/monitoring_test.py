@@ -44,10 +44,10 @@ class Watched:
         self.began = time.time()
         self.rows = {name: load.benchmark(d, one["id"]) for name, (d, one) in self.devices.items()}
 
-        # A series appears with its first count, which rate() cannot see.
+        # Of a series that appears within the window, the panels can only estimate the rate.
         load.fail(daemons[0], 1, 1)
         servers.until(lambda: self._warm_up(folder))
-        self.start = time.time()
+        self.start = self.prometheus.settle(after=time.time()) + 1
         self.prometheus.settle(after=self.start)
 
         seconds, launches = self._kernels("seconds"), self._kernels("launches")
@@ -160,7 +160,11 @@ def test_rate_panels_add_up_to_the_load(watched):
             "SubmitJob": 3,
             "WatchJob": 3,
         },
-        "Failures": {"calls NOT_FOUND": REFUSED_CALLS, "items INVALID_ARGUMENT": FAILED_ITEMS},
+        "Failures": {
+            "calls NOT_FOUND": REFUSED_CALLS,
+            "items INVALID_ARGUMENT": FAILED_ITEMS,
+            "all calls": REFUSED_CALLS,
+        },
         "Transfers": {"message in": count * load.WIDE, "message out": narrow},
     }
     for title, totals in expected.items():
@@ -217,7 +221,7 @@ def test_job_panels(watched):
     ended = {"done": 2, "failed": 1, "cancelled": 0, "crashes": 0}
     assert watched.panel("Jobs ended") == approx(ended, rel=STRETCH)
     assert 0 < watched.panel("Job time")["running"] < watched.end - watched.start
-    assert watched.panel("Time with no progress") == {watched.instances[0]: 0}
+    assert watched.panel("Time with no progress") == dict.fromkeys(watched.instances, 0)
 
 
 def test_an_idle_fleet_gives_gaps_and_never_nan(watched):
@@ -231,8 +235,10 @@ def test_an_idle_fleet_gives_gaps_and_never_nan(watched):
 def test_a_lost_device_is_named_and_raises_its_alert(tmp_path):
     with Servers(tmp_path) as servers, on_test_devices("check,a=sticky,b=1") as daemon:
         prometheus = Prometheus(servers, tmp_path, [daemon.metrics_address])
-        shown = prometheus.panel("Devices lost", prometheus.settle(after=0), 1)
-        assert shown == {"lost": 1, f"{daemon.metrics_address} GPU-a": 1}
+        now = prometheus.settle(0, "device:quantd_finding:current")
+        assert prometheus.panel("Devices lost", now, 1) == {"lost": 1}
+        named = prometheus.panel("Cards that need attention", now, 1)
+        assert named == {f"lost: {daemon.metrics_address} GPU-a": 1}
         servers.until(lambda: prometheus.query('ALERTS{alertname="QuantdDeviceLost"}'))
 
 

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from tests.deploy.relay import Relay
-from tests.deploy.servers import DEPLOY, need_namespaces
+from tests.deploy.servers import DEPLOY
 from tests.deploy.slurm import NODES, Slurm
 from tests.support.models import read_files
 from tests.support.programs import QUANTCTL
@@ -22,11 +22,6 @@ if [ "$SLURM_ARRAY_TASK_ID" = 1 ] && [ -z "$SLURM_RESTART_COUNT" ]; then
   export QUANTD_SERVER={relay}
 fi
 exec {quantctl} "$@"
-"""
-
-# Results are told apart by host name, so each node needs one of its own.
-RENAMED = """#!/bin/sh
-exec unshare --uts sh -c 'hostname $SLURMD_NODENAME && exec "$@"' - {quantctl} "$@"
 """
 
 
@@ -79,13 +74,14 @@ def test_wrong_input_is_not_requeued(slurm, checkpoint, tmp_path):
 
 
 def sweep(slurm, folder, **variables):
+    # A CPU's times are noise.
+    variables["QUANTD_FAIL_ON"] = "missing"
     return slurm.run(DEPLOY / "slurm/submit-sweep", "gpu[1-2]", folder, *SWEEP, **variables)
 
 
 def test_a_sweep_measures_every_device_of_every_node(slurm, tmp_path):
     folder = tmp_path / "sweep"
-    need_namespaces()
-    job = sweep(slurm, folder, QUANTD_DEVICES="cpu:2", PATH=path_with(slurm, RENAMED, tmp_path))
+    job = sweep(slurm, folder, QUANTD_DEVICES="cpu:2")
     assert outcomes(slurm.finish(job)) == [("COMPLETED", "0:0", 0)]
     assert sorted(path.stem for path in folder.glob("nodes/*.json")) == NODES
     rows = json.loads((folder / "sweep.json").read_text())["rows"]
@@ -97,8 +93,13 @@ def test_a_sweep_measures_every_device_of_every_node(slurm, tmp_path):
     # With no allocation, since the merge needs none.
     merge = ["bash", DEPLOY / "slurm/merge.sbatch", folder, *NODES]
     baseline = (folder / "sweep.json").rename(tmp_path / "base line.json")
-    slurm.run(*merge, QUANTD_BASELINE=str(baseline))
+    slurm.run(*merge, QUANTD_BASELINE=str(baseline), QUANTD_FAIL_ON="regressed")
     slurm.run(*merge, QUANTD_BASELINE=str(tmp_path / "missing.json"), code=2)
+
+    job = sweep(slurm, tmp_path / "next", QUANTD_DEVICES="cpu")
+    assert outcomes(slurm.finish(job)) == [("FAILED", "1:0", 0)]
+    assert "MISSING gpu2 cpu-1" in (tmp_path / "next/merge.log").read_text()
+    assert len(list(tmp_path.glob("history/*.json"))) == 2
 
 
 def test_a_sweep_reports_a_node_that_never_ran(slurm, tmp_path):

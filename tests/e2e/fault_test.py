@@ -38,7 +38,8 @@ def job(tmp_path):
 )
 def test_a_lost_device_ends_the_daemon_with_a_failure(job, tmp_path, trait, cause):
     with on_test_devices(f"0={trait}", "--max-kernel-seconds=0.5", log=tmp_path / "log") as daemon:
-        assert "lost the daemon" in refusal(*job, "--server", daemon.tcp, code=1)
+        flags = ["--server", daemon.tcp, "--reconnect-seconds=0"]
+        assert "lost the daemon" in refusal(*job, *flags, code=1)
         assert daemon.process.wait(timeout=30) == 1
     assert cause in (tmp_path / "log").read_text() and not (tmp_path / "out").exists()
 

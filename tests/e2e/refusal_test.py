@@ -188,7 +188,7 @@ def test_a_stopped_job_leaves_no_output_and_no_daemon(tmp_path, ending):
 
 def test_a_lost_daemon_is_named(tmp_path):
     with Daemon("--devices=cpu") as daemon:
-        job = start_long_job(tmp_path, "--server", daemon.tcp)
+        job = start_long_job(tmp_path, "--server", daemon.tcp, "--reconnect-seconds=1")
         daemon.process.kill()
         assert f"lost the daemon at {daemon.tcp}" in job.communicate(timeout=60)[1]
     assert job.returncode == 1

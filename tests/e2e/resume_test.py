@@ -66,7 +66,7 @@ def test_a_rerun_resumes(job, tmp_path, ending):
 
 def test_a_rerun_resumes_after_its_daemon_was_killed(job, tmp_path):
     with Daemon("--data-root", tmp_path, "--insecure") as daemon:
-        process = start(job, tmp_path, "--server", daemon.tcp)
+        process = start(job, tmp_path, "--server", daemon.tcp, "--reconnect-seconds=1")
         daemon.process.kill()
         assert "lost the daemon" in process.communicate(timeout=60)[1]
     assert process.returncode == 1 and finish(job, tmp_path) > 0

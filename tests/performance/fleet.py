@@ -93,7 +93,7 @@ def page(folder: Path, picture: Path) -> None:
     if shutil.which("chromium"):
         (folder / "empty.html").write_text("<!doctype html>")
         for name in ("empty.html", "page.html"):
-            taken = statistics.median(chromium(folder / name, picture, 1080) for _ in range(5))
+            taken = statistics.median(chromium(folder / name, picture, 1190) for _ in range(5))
             print(f"Chromium starts, draws {name} and ends in {taken:.2f} s")
 
 

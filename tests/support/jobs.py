@@ -20,6 +20,8 @@ class Link:
         self.port, self.carried = None, 0
         # With "replies", the daemon gets the next request about a job, and its reply is lost.
         self.lose = None
+        # Once it has carried this many bytes, it loses "all".
+        self.lose_after = None
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self._closed = False
@@ -62,6 +64,8 @@ class Link:
                             self.lose = None
                         peers[ready].sendall(data)
                         self.carried += len(data)
+                        if self.lose_after is not None and self.carried > self.lose_after:
+                            self.lose, self.lose_after = "all", None
                     except OSError:
                         cut(ready)
             while peers and (self.lose == "all" or self._closed):

@@ -72,11 +72,11 @@ def wait_for(condition):
 class Daemon:
     """A daemon on a loopback port and a Unix socket."""
 
-    def __init__(self, *flags, path=QUANTD, log=None, env=None):
+    def __init__(self, *flags, path=QUANTD, log=None, env=None, metrics="127.0.0.1:0"):
         # A socket's path must be short, and a test's own folder is not.
         self._folder = tempfile.TemporaryDirectory(dir="/tmp")
         listen = ["--listen", "127.0.0.1:0", "--listen", f"unix:{self._folder.name}/quantd.sock"]
-        command = [path, *listen, "--metrics-listen", "127.0.0.1:0", "--quiet", *map(str, flags)]
+        command = [path, *listen, "--metrics-listen", metrics, "--quiet", *map(str, flags)]
         with open(log, "w") if log else contextlib.nullcontext() as errors:
             self.process = subprocess.Popen(
                 command, stdout=subprocess.PIPE, stderr=errors, text=True, env=env

@@ -38,6 +38,7 @@ QUICK = {
     "statistics_test.py": {"test_the_outputs_error_falls_and_any_back_end_agrees[64-*]": 4},
     "release_test.py": {"test_a_checkpoint_is_read_and_its_files_are_made_again[*-moe-cal*]": 1},
     "bench_test.py": {"test_large_batches_pass_the_check[*]": 2},
+    "findings_test.py": {"test_a_real_gpu_has_readings": 1},
 }
 
 

@@ -91,13 +91,17 @@ quantize:
   resources:
     requests: {cpu: "2", memory: 2Gi}
 
-# Benchmarks every device. With storage, the reports go to /data/sweeps.
+# Benchmarks every device. With storage, the reports and the history are in /data/sweeps. With none,
+# there is no baseline, and so no card can be found missing.
 sweep:
   enabled: false
   schedule: "0 3 * * *"
   deadlineSeconds: 3600
-  # An earlier sweep's --json output, beneath /data.
+  # What fails the Job, as for quantctl bench --fail-on. A dedicated node that loses a GPU gets no
+  # daemon, and so is unswept. Leave that out if nodes come and go.
+  failOn: [slow, missing, unswept]
+  # An earlier sweep's JSON, beneath /data, in place of the history.
   baseline: ""
   extraArgs: ["--kernels=memcpy,fp8-row,mxfp8,nvfp4", --shapes=large]
   resources:
-    requests: {cpu: 100m, memory: 256Mi}
+    requests: {cpu: 100m, memory: 512Mi}

@@ -83,6 +83,7 @@ spec:
             - --tls-cert=/etc/quantd/tls/tls.crt
             - --tls-key=/etc/quantd/tls/tls.key
             - --tls-client-ca=/etc/quantd/tls/ca.crt
+            - --host-name=$(NODE_NAME)
             - --devices={{ $daemon.devices }}
             - --grace-seconds={{ $daemon.graceSeconds }}
             {{- if .Values.storage.claim }}
@@ -121,14 +122,12 @@ spec:
           {{- if $shared }}
             - {name: socket, mountPath: /run/quantd}
           {{- end }}
-          {{- if or $shared $runsJobs }}
           env:
-          {{- end }}
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
           {{- if $shared }}
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
           {{- end }}
           {{- if $runsJobs }}
-            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: HF_HOME, value: /var/lib/quantd/$(NODE_NAME)/huggingface}
           {{- end }}
           {{- with $jobs.secret }}

@@ -11,7 +11,7 @@ spec:
   failedJobsHistoryLimit: 3
   jobTemplate:
     spec:
-      # A failure is a finding: a dead host or a regression.
+      # A failure is a finding: a bad card or a dead host.
       backoffLimit: 0
       activeDeadlineSeconds: {{ int64 $sweep.deadlineSeconds }}
       template:
@@ -27,10 +27,12 @@ spec:
                 - --server={{ include "quantd.host" . }}:7470
                 {{- include "quantd.clientTls" . | nindent 16 }}
                 {{- if .Values.storage.claim }}
+                - --history=/data/sweeps
                 - --export-csv
                 - --output-dir=/data/sweeps
                 - --html=/data/sweeps/$(POD_NAME).html
                 {{- end }}
+                - --fail-on={{ $sweep.failOn | default (list "slow" "missing" "unswept") | join "," }}
                 {{- with $sweep.baseline }}
                 - {{ print "--baseline=" . | quote }}
                 {{- end }}

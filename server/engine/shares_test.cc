@@ -1,0 +1,71 @@
+#include "server/engine/shares.h"
+
+#include "base/testing.h"
+
+namespace quantd {
+namespace {
+
+using std::chrono::seconds;
+
+constexpr double kLong = 10 * Shares::kTurnSeconds;
+
+class SharesTest : public testing::Test {
+ protected:
+  Shares::Account& Arrive(const std::string& client) { return shares_.Arrive(client, 1, now_); }
+
+  // One item of `client`'s comes, runs and ends.
+  Shares::Account& Use(const std::string& client, double taken) {
+    Shares::Account& account = Arrive(client);
+    shares_.Start(account, 0);
+    shares_.End(account, 0, taken, now_);
+    return account;
+  }
+
+  Shares shares_;
+  Shares::Clock::time_point now_;
+};
+
+TEST_F(SharesTest, AClientAloneIsNeverHeldBack) {
+  for (int i = 0; i < 16; ++i) shares_.Start(Arrive("a"), kLong);
+  EXPECT_TRUE(shares_.MayStart(Arrive("a")));
+  EXPECT_FALSE(shares_.IsShared(now_));
+}
+
+TEST_F(SharesTest, AClientThatIsAheadWaitsWhileOneBehindKeepsTheDeviceBusy) {
+  Shares::Account& behind = Arrive("behind");
+  const Shares::Account& ahead = Use("ahead", 1);
+  EXPECT_TRUE(shares_.MayStart(ahead));
+  shares_.Start(behind, kLong);
+  EXPECT_FALSE(shares_.MayStart(ahead));
+  EXPECT_TRUE(shares_.MayStart(behind));
+  shares_.End(behind, kLong, kLong, now_);
+  EXPECT_TRUE(shares_.MayStart(ahead));
+  behind.ready = kLong;
+  EXPECT_FALSE(shares_.MayStart(ahead));
+}
+
+TEST_F(SharesTest, ALightClientLeavesTheDeviceBusyAndItsQueueShort) {
+  shares_.Start(Arrive("light"), Shares::kTurnSeconds / 10);
+  Shares::Account& heavy = Use("heavy", 1);
+  int started = 0;
+  for (; started < 16 && shares_.MayStart(Arrive("heavy")); ++started) shares_.Start(heavy, kLong);
+  EXPECT_EQ(started, 2);
+}
+
+TEST_F(SharesTest, TimeThatWasNotAskedForIsNotOwed) {
+  const Shares::Account& light = Use("light", 0);
+  for (int i = 0; i < 100; ++i) Use("heavy", 1);
+  Arrive("light");
+  EXPECT_NEAR(light.used, 99, 0.1);
+  EXPECT_NEAR(Arrive("new").used, 99, 0.1);
+}
+
+TEST_F(SharesTest, AClientIsForgottenOnceItIsQuiet) {
+  Use("done", 1);
+  Arrive("waiting");
+  EXPECT_TRUE(shares_.IsShared(now_));
+  EXPECT_FALSE(shares_.IsShared(now_ + seconds(1)));
+}
+
+}  // namespace
+}  // namespace quantd
