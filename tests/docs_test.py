@@ -15,6 +15,7 @@ PAGES = [
     "recipes",
     "calibration",
     "benchmarks",
+    "sweeps",
     "roofline",
     "api",
     "ops",
