@@ -152,7 +152,7 @@ absl::Status Executor::RunOnDevice(std::span<Item* const> items, const Layout& l
   QD_RETURN_IF_ERROR(status);
   for (size_t i = 0; i < seconds->size(); ++i) {
     observer_.launched(list.launches()[i], (*seconds)[i]);
-    kernel_seconds_ += (*seconds)[i];
+    timings_.push_back({list.launches()[i].kernel, list.launches()[i].bytes, (*seconds)[i]});
   }
   return absl::OkStatus();
 }

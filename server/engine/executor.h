@@ -7,6 +7,7 @@
 #include <set>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "kernels/device.h"
@@ -47,6 +48,12 @@ class Executor {
     std::function<void(const std::function<void()>&)> copy_files = [](const auto& copy) { copy(); };
   };
 
+  struct Timing {
+    Kernel kernel;
+    int64_t bytes;
+    double seconds;
+  };
+
   Executor(Device& device, const DataRoots& roots, PinnedAllowance& pinned,
            RetainedMemory& retained, FactorCache& factors, Observer observer)
       : device_(device),
@@ -61,8 +68,8 @@ class Executor {
 
   // Gives each item its status and result. Returns the device's failure, if it had one.
   absl::Status Run(std::span<Item* const> items);
-  // The device's time for the kernels that have run since the last call.
-  double TakeKernelSeconds() { return std::exchange(kernel_seconds_, 0); }
+  // Those of the launches since the last call.
+  std::vector<Timing> TakeTimings() { return std::exchange(timings_, {}); }
 
  private:
   class Layout;
@@ -87,7 +94,7 @@ class Executor {
   const Observer observer_;
   std::unique_ptr<Stream> stream_;
   Memory staging_, arena_;
-  double kernel_seconds_ = 0;
+  std::vector<Timing> timings_;
   // The types whose calibrated kernels have passed their check.
   std::set<DType> checked_;
 };

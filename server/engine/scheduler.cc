@@ -18,9 +18,6 @@ constexpr size_t kMaxBatchItems = 4096;
 // How long queued work may hold off the next step of a benchmark.
 constexpr std::chrono::milliseconds kTurnBetweenSteps(50);
 
-// The weight that a kernel's earlier batches keep with each new one.
-constexpr double kPaceKept = 0.75;
-
 // An empty item still costs something.
 int64_t LoadOf(const Item& item) { return item.cast.Bytes() + 256; }
 
@@ -78,17 +75,11 @@ void Scheduler::Submit(Request& request, std::vector<Item*> items) {
   Complete(refused);
 }
 
-Scheduler::Pace& Scheduler::Queue::PaceOf(const Kernel& kernel) {
-  const auto found = std::ranges::find(paces, kernel, &Pace::kernel);
-  return found == paces.end() ? paces.emplace_back(kernel) : *found;
-}
-
 // Nobody is held back for an item that may stall on storage, or for a calibrated one on a GPU,
 // which leaves most of it free.
-double Scheduler::Foresee(Queue& queue, const Item& item) const {
+double Scheduler::Foresee(const Queue& queue, const Item& item) const {
   if (item.UsesFiles() || (item.cast.kernel.calibrated && device_.info().is_gpu)) return 0;
-  const Pace& pace = queue.PaceOf(item.cast.kernel);
-  return pace.bytes == 0 ? 0 : static_cast<double>(LoadOf(item)) * pace.seconds / pace.bytes;
+  return queue.paces.SecondsFor(item.cast.kernel, item.cast.Bytes());
 }
 
 // Takes the first item of the client that is furthest behind, and with it every waiting item of the
@@ -144,17 +135,19 @@ std::vector<Scheduler::Taken> Scheduler::TakeBatch(Queue& queue) {
   return batch;
 }
 
-void Scheduler::Settle(Queue& queue, const std::vector<Taken>& batch, double seconds) {
+void Scheduler::Settle(Queue& queue, const std::vector<Taken>& batch,
+                       const std::vector<Executor::Timing>& timings) {
+  double seconds = 0;
+  for (const Executor::Timing& one : timings) {
+    queue.paces.Learn(one.kernel, one.bytes, one.seconds);
+    seconds += queue.paces.SecondsFor(one.kernel, one.bytes);
+  }
   const Clock::time_point now = Clock::now();
   double bytes = 0;
   for (const Taken& one : batch) bytes += static_cast<double>(LoadOf(*one.item));
   for (const Taken& one : batch)
     shares_.End(*one.account, one.foreseen,
                 seconds * static_cast<double>(LoadOf(*one.item)) / bytes, now);
-  if (seconds == 0) return;
-  Pace& pace = queue.PaceOf(batch[0].item->cast.kernel);
-  pace.seconds = pace.seconds * kPaceKept + seconds;
-  pace.bytes = pace.bytes * kPaceKept + bytes;
 }
 
 // What starts or ends in one queue can let a client go on in the other.
@@ -204,7 +197,7 @@ void Scheduler::RunLane(bool small) {
     mutex_.Unlock();
     NoteFailure(RunBatch(*executor, batch));
     mutex_.Lock();
-    Settle(queue, batch, executor->TakeKernelSeconds());
+    Settle(queue, batch, executor->TakeTimings());
     queue.idle.push_back(std::move(executor));
     --running_;
     WakeLanes();

@@ -80,29 +80,23 @@ class Scheduler {
     Shares::Account& account() const { return *items.front().account; }
   };
 
-  // Sums over a kernel's recent batches.
-  struct Pace {
-    Kernel kernel;
-    double seconds = 0, bytes = 0;
-  };
-
   struct Queue {
     std::list<Waiting> waiting;
     CondVar wake;
     // A batch needs one. The last to be given back is taken first, so few ever hold memory.
     std::vector<std::unique_ptr<Executor>> idle;
-    std::vector<Pace> paces;
+    // A small launch is mostly latency, so the two queues' differ.
+    Paces paces;
 
-    Pace& PaceOf(const Kernel& kernel);
     bool Ready() const { return !idle.empty() && !waiting.empty(); }
   };
 
   void RunLane(bool small);
   std::vector<Taken> TakeBatch(Queue& queue) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  double Foresee(Queue& queue, const Item& item) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Charges the batch's clients for its kernels' `seconds`.
-  void Settle(Queue& queue, const std::vector<Taken>& batch, double seconds)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  double Foresee(const Queue& queue, const Item& item) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Charges the batch's clients for its launches.
+  void Settle(Queue& queue, const std::vector<Taken>& batch,
+              const std::vector<Executor::Timing>& timings) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WakeLanes() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status RunBatch(Executor& executor, const std::vector<Taken>& batch);
   void Complete(const std::vector<Taken>& batch) ABSL_LOCKS_EXCLUDED(mutex_);

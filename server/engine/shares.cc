@@ -9,8 +9,23 @@ namespace {
 constexpr std::chrono::milliseconds kQuietTime(100);
 // The most that a client can make up for the time in which it asked for nothing.
 constexpr double kCreditSeconds = 0.05;
+// With each launch, a kernel's best pace is forgotten by this much.
+constexpr double kForgetting = 1.002;
 
 }  // namespace
+
+void Paces::Learn(const Kernel& kernel, int64_t bytes, double seconds) {
+  if (bytes <= 0 || seconds <= 0) return;
+  const double seen = seconds / static_cast<double>(bytes);
+  const auto found = std::ranges::find(paces_, kernel, &Pace::kernel);
+  if (found == paces_.end()) return paces_.push_back({kernel, seen});
+  found->seconds_per_byte = std::min(found->seconds_per_byte * kForgetting, seen);
+}
+
+double Paces::SecondsFor(const Kernel& kernel, int64_t bytes) const {
+  const auto found = std::ranges::find(paces_, kernel, &Pace::kernel);
+  return found == paces_.end() ? 0 : found->seconds_per_byte * static_cast<double>(bytes);
+}
 
 Shares::Account& Shares::Arrive(const std::string& client, int items, Clock::time_point now) {
   const auto [place, fresh] = accounts_.try_emplace(client);

@@ -9,8 +9,29 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <vector>
+
+#include "kernels/task.h"
 
 namespace quantd {
+
+// What each kernel takes when it has the device to itself, which is about the best that it has
+// lately done. A launch's own time will not do: it includes its wait for others on other streams,
+// so that small launches would pay for large ones. Not thread-safe.
+class Paces {
+ public:
+  void Learn(const Kernel& kernel, int64_t bytes, double seconds);
+  // Zero for a kernel that has not run yet.
+  double SecondsFor(const Kernel& kernel, int64_t bytes) const;
+
+ private:
+  struct Pace {
+    Kernel kernel;
+    double seconds_per_byte;
+  };
+
+  std::vector<Pace> paces_;
+};
 
 // Not thread-safe. Work is given in seconds of the device's time, as far as that can be foreseen.
 class Shares {

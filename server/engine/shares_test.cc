@@ -9,6 +9,17 @@ using std::chrono::seconds;
 
 constexpr double kLong = 10 * Shares::kTurnSeconds;
 
+TEST(PacesTest, AWaitBehindOtherLaunchesIsNotChargedAndALastingSlowdownIs) {
+  const Kernel kernel;
+  Paces paces;
+  EXPECT_EQ(paces.SecondsFor(kernel, 100), 0);
+  for (const double taken : {5, 1, 9, 7}) paces.Learn(kernel, 100, taken);
+  EXPECT_NEAR(paces.SecondsFor(kernel, 200), 2, 0.02);
+  EXPECT_EQ(paces.SecondsFor({.op = Op::kAmax}, 100), 0);
+  for (int i = 0; i < 1000; ++i) paces.Learn(kernel, 100, 3);
+  EXPECT_DOUBLE_EQ(paces.SecondsFor(kernel, 100), 3);
+}
+
 class SharesTest : public testing::Test {
  protected:
   Shares::Account& Arrive(const std::string& client) { return shares_.Arrive(client, 1, now_); }

@@ -12,7 +12,7 @@ from tests.support.programs import Daemon, on_test_devices, program, quantctl_js
 
 # The rows of each client's casts. Calls of under 1 MiB and larger ones have separate queues.
 ON_STAND_IN = [(16, 16), (128, 128), (16, 128), (128, 16)]
-ON_GPU = [(32768, 32768), (16384, 65536), (65536, 16384)]
+ON_GPU = [(65536, 65536), (131072, 65536), (131072, 16384), (32768, 65536)]
 
 
 def rates(daemon: Daemon, transport: str, *loads: int) -> list[float]:
