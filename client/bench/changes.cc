@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <optional>
 #include <set>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -24,10 +26,14 @@ constexpr double kDeviations = 3 * 1.2533;
 // One kind's sound rows in each sweep, by card.
 using Sides = std::array<std::map<std::string, const Row*>, 2>;
 
+using RowsByKind = std::map<uint64_t, std::map<std::string, const Row*>>;
+
+// One kernel on one model.
 struct Family {
   std::string model, name;
-  std::array<bool, 2> present{};
-  std::map<uint64_t, Sides> kinds;
+  std::optional<RowsByKind> before;
+  // By the versions of the driver and of quantd.
+  std::map<std::pair<std::string, std::string>, RowsByKind> after;
 };
 
 Config Describe(const Results& results) {
@@ -48,8 +54,11 @@ Config Describe(const Results& results) {
 // Neither side is empty.
 Changes::Shape Compare(const Sides& sides) {
   std::array<std::vector<double>, 2> seconds, noises;
+  const bool any_paired =
+      std::ranges::any_of(sides[1], [&](const auto& one) { return sides[0].contains(one.first); });
   for (size_t side = 0; side < sides.size(); ++side) {
     for (const auto& [card, row] : sides[side]) {
+      if (any_paired && !sides[1 - side].contains(card)) continue;
       seconds[side].push_back(std::log(row->seconds));
       noises[side].push_back(row->noise);
     }
@@ -77,13 +86,12 @@ Changes::Shape Compare(const Sides& sides) {
           std::max(kLeastChange, of_one / root)};
 }
 
-Changes::Kernel Compare(const Family& family) {
-  Changes::Kernel kernel{family.model, family.name};
+void Compare(const RowsByKind& before, const RowsByKind& after, Changes::Kernel& kernel) {
   bool faster = false, slower = false, noisy = false;
   double sum = 0;
-  for (const auto& [kind, sides] : family.kinds) {
-    if (sides[0].empty() || sides[1].empty()) continue;
-    const Changes::Shape& shape = kernel.shapes.emplace_back(Compare(sides));
+  for (const auto& [kind, rows] : after) {
+    if (!before.contains(kind)) continue;
+    const Changes::Shape& shape = kernel.shapes.emplace_back(Compare({before.at(kind), rows}));
     sum += std::log(shape.speed);
     faster |= shape.speed > 1 + shape.noise;
     slower |= shape.speed * (1 + shape.noise) < 1;
@@ -96,9 +104,6 @@ Changes::Kernel Compare(const Family& family) {
   kernel.verdict = noisy || kernel.shapes.empty() ? "inconclusive" : "same";
   if (faster) kernel.verdict = "faster";
   if (slower) kernel.verdict = faster ? "mixed" : "slower";
-  if (!family.present[0]) kernel.verdict = "only new";
-  if (!family.present[1]) kernel.verdict = "only old";
-  return kernel;
 }
 
 std::string SideLine(std::string_view label, const Config& side) {
@@ -115,22 +120,40 @@ std::string SideLine(std::string_view label, const Config& side) {
 
 absl::StatusOr<Changes> Changes::Between(const Results& before, const Results& after) {
   std::map<uint64_t, Family> families;
-  for (size_t side = 0; const Results* results : {&before, &after}) {
-    for (const DeviceRun& device : results->devices) {
-      if (!device.current) continue;
+  std::map<std::string, std::string> left_out;
+  for (const bool old : {true, false}) {
+    for (const DeviceRun& device : (old ? before : after).devices) {
       const std::string card = device.place.Card(), model = device.Field("model");
+      const std::pair versions(device.Field("driver"), device.Field("quantd_version"));
       for (const Row& row : device.rows) {
+        if (!row.current) continue;
         Family& family = families.try_emplace(row.family, model, row.kernel).first->second;
-        family.present[side] = true;
-        if (device.IsSound(row)) family.kinds[row.kind][side][card] = &row;
+        if (old && !family.before) family.before.emplace();
+        RowsByKind& kinds = old ? *family.before : family.after[versions];
+        if (!device.IsSound(row)) continue;
+        kinds[row.kind][card] = &row;
+        if (!old) left_out.erase(card);
+        if (old && device.place.IsGpu()) left_out.try_emplace(card, device.place.Name());
       }
     }
-    ++side;
   }
   Changes changes{Describe(before), Describe(after)};
-  for (const auto& [key, family] : families) changes.kernels.push_back(Compare(family));
-  std::ranges::sort(changes.kernels, {},
-                    [](const Kernel& one) { return std::tie(one.model, one.name, one.verdict); });
+  for (const auto& [card, name] : left_out) changes.left_out.push_back(name);
+  std::ranges::sort(changes.left_out);
+  for (const auto& [key, family] : families) {
+    if (family.after.empty())
+      changes.kernels.push_back(
+          {.model = family.model, .name = family.name, .verdict = "only old"});
+    for (const auto& [versions, kinds] : family.after) {
+      Kernel& kernel = changes.kernels.emplace_back(
+          Kernel{family.model, versions.first, versions.second, family.name});
+      kernel.verdict = "only new";
+      if (family.before) Compare(*family.before, kinds, kernel);
+    }
+  }
+  std::ranges::sort(changes.kernels, {}, [](const Kernel& one) {
+    return std::tie(one.model, one.driver, one.quantd_version, one.name);
+  });
   if (std::ranges::any_of(changes.kernels, [](const Kernel& one) { return !one.shapes.empty(); }))
     return changes;
   return Invalid(
@@ -143,11 +166,14 @@ std::string Changes::AsTable() const {
   for (const Kernel& kernel : kernels)
     width = std::max(width, static_cast<int>(kernel.name.size()));
   std::map<std::string, int> counts;
-  for (const std::string* model = nullptr; const Kernel& kernel : kernels) {
-    if (model == nullptr || *model != kernel.model) {
-      model = &kernel.model;
+  for (std::string last; const Kernel& kernel : kernels) {
+    std::string title = kernel.model;
+    if (kernel.verdict != "only old")
+      absl::StrAppend(&title, ", now with driver ", kernel.driver, " and quantd ",
+                      kernel.quantd_version);
+    if (std::exchange(last, title) != title) {
       absl::StrAppendFormat(&text, "\n%s\n%-*s %-12s %7s   %-15s %9s %9s %7s %6s %6s\n",
-                            Printable(*model), width, "Kernel", "Verdict", "Change", "Most changed",
+                            Printable(title), width, "Kernel", "Verdict", "Change", "Most changed",
                             "Old GB/s", "New GB/s", "Change", "Noise", "Cards");
     }
     ++counts[kernel.verdict];
@@ -165,6 +191,10 @@ std::string Changes::AsTable() const {
                           most.old_bytes_per_second / 1e9, most.new_bytes_per_second / 1e9,
                           100 * (most.speed - 1), 100 * most.noise, most.cards);
   }
+  if (!left_out.empty()) {
+    absl::StrAppend(&text, "\nDevices with no new figures, as they are gone, failed or busy: ",
+                    left_out.size(), ", the first of them ", Printable(left_out[0]), "\n");
+  }
   return absl::StrCat(text, "\nKernels: ",
                       absl::StrJoin(counts, ", ",
                                     [](std::string* out, const auto& count) {
@@ -174,8 +204,11 @@ std::string Changes::AsTable() const {
 }
 
 std::string Changes::AsJson() const {
-  Config json = {
-      {"version", kVersionOfJson}, {"old", before}, {"new", after}, {"kernels", Config::array()}};
+  Config json = {{"version", kVersionOfJson},
+                 {"old", before},
+                 {"new", after},
+                 {"left_out", left_out},
+                 {"kernels", Config::array()}};
   for (const Kernel& kernel : kernels) {
     Config shapes = Config::array();
     for (const Shape& shape : kernel.shapes) {
@@ -188,6 +221,8 @@ std::string Changes::AsJson() const {
                         {"noise", shape.noise}});
     }
     json["kernels"].push_back({{"model", kernel.model},
+                               {"driver", kernel.driver},
+                               {"quantd_version", kernel.quantd_version},
                                {"kernel", kernel.name},
                                {"verdict", kernel.verdict},
                                {"relative_speed", shapes.empty() ? Config() : Config(kernel.speed)},

@@ -21,7 +21,9 @@ struct Changes {
   };
 
   struct Kernel {
-    std::string model, name;
+    // The versions are the new sweep's. Cards that now have different ones are compared apart, or
+    // those that were upgraded first would be lost in the median.
+    std::string model, driver, quantd_version, name;
     // Those that both sweeps have.
     std::vector<Shape> shapes;
     // The geometric mean of theirs.
@@ -33,6 +35,8 @@ struct Changes {
   // Each sweep's times and versions.
   Config before, after;
   std::vector<Kernel> kernels;
+  // The devices that the old sweep measured and the new one did not: gone, failed or busy.
+  std::vector<std::string> left_out;
 
   // An error if they have nothing in common.
   static absl::StatusOr<Changes> Between(const Results& before, const Results& after);

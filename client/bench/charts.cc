@@ -193,7 +193,7 @@ std::string HistoryChart(const Devices& devices, const Timeline& timeline) {
   std::multimap<double, std::string> ends;
   for (size_t i = 0; i < lines.size(); ++i) {
     const DeviceRun& device = *devices[i];
-    const bool slow = device.verdict == Verdict::kSlow || device.regressed;
+    const bool slow = device.verdict == Verdict::kSlow || !device.regressions.empty();
     std::string path;
     for (const Point& point : lines[i])
       absl::StrAppendFormat(&path, "%.0f,%.1f ", Chart::X(bounds.Share(point)),

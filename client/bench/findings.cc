@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "client/bench/readings.h"
 
 namespace quantd::bench {
 namespace {
@@ -38,6 +39,9 @@ std::string HowFarOff(const DeviceRun& device) {
 std::string WhyInconclusive(const DeviceRun& device) {
   std::string why = absl::StrFormat("too noisy to judge: noise is %.0f%%", 100 * device.noise);
   if (!device.slow_kernels.empty()) why = "too noisy to judge on every kernel";
+  if (device.of_fastest)
+    why = absl::StrFormat("its model's cards are far apart, and it is at %.3f of the fastest",
+                          *device.of_fastest);
   if (device.verdict == Verdict::kAlone)
     why = "nothing to judge it by: no other card of its model, and no baseline";
   if (device.busy) why = "other processes used it";
@@ -47,11 +51,11 @@ std::string WhyInconclusive(const DeviceRun& device) {
 }
 
 std::string FailedRows(const DeviceRun& device) {
-  const auto first = std::ranges::find(device.rows, 0.0, &Row::seconds);
+  const auto failed = [](const Row& row) { return row.current && row.seconds == 0; };
+  const auto first = std::ranges::find_if(device.rows, failed);
   if (first == device.rows.end()) return "";
-  return absl::StrCat(std::ranges::count(device.rows, 0.0, &Row::seconds), " of ",
-                      device.rows.size(), " rows failed; ", first->kernel, " ", first->Shape(),
-                      ": ", first->error);
+  return absl::StrCat(std::ranges::count_if(device.rows, failed), " of ", device.rows.size(),
+                      " rows failed; ", first->kernel, " ", first->Shape(), ": ", first->error);
 }
 
 // Runs that could not judge the card neither start a streak nor end one.
@@ -61,7 +65,7 @@ std::string Since(const DeviceRun& device, const Timeline& timeline) {
   for (auto run = std::find(runs.rbegin(), runs.rend(), &device); run != runs.rend(); ++run) {
     const Verdict verdict = (*run)->verdict;
     if (*run == &device) continue;
-    if (verdict == Verdict::kSlow || (*run)->regressed) {
+    if (verdict == Verdict::kSlow || !(*run)->regressions.empty()) {
       since = (*run)->Field("time");
     } else if (verdict == Verdict::kOk || verdict == Verdict::kAlone) {
       break;
@@ -70,13 +74,14 @@ std::string Since(const DeviceRun& device, const Timeline& timeline) {
   return since;
 }
 
-Finding Slowness(const DeviceRun& device, const std::vector<const Regression*>& regressions) {
+Finding Slowness(const DeviceRun& device) {
+  const std::vector<Regression>& regressions = device.regressions;
   Finding finding = About(device, Finding::kSlow, "");
   if (device.verdict == Verdict::kSlow) finding.reason = HowFarOff(device);
   finding.regressed = !regressions.empty();
   if (!finding.regressed) return finding;
-  const Regression& worst = **std::ranges::min_element(
-      regressions, {}, [](const Regression* one) { return one->row.relative_speed; });
+  const Regression& worst = *std::ranges::min_element(
+      regressions, {}, [](const Regression& one) { return one.row.relative_speed; });
   if (device.verdict == Verdict::kSlow) {
     absl::StrAppendFormat(&finding.reason, "; down to %.3f of the baseline",
                           worst.row.relative_speed);
@@ -100,8 +105,6 @@ std::vector<Finding> ListFindings(const Results& results, const Timeline& timeli
   for (const Failure& failure : results.failures) {
     if (failure.current) failures[failure.run + failure.place.Name()] = &failure;
   }
-  std::map<std::string, std::vector<const Regression*>> regressions;
-  for (const Regression& one : results.regressions) regressions[one.place.Name()].push_back(&one);
 
   for (const DeviceRun& device : results.devices) {
     if (!device.current) continue;
@@ -111,13 +114,15 @@ std::vector<Finding> ListFindings(const Results& results, const Timeline& timeli
     if (!failed.empty() || verdict == Verdict::kFailed)
       findings.push_back(
           About(device, Finding::kFailed, failed.empty() ? "it gave no row" : failed));
-    if (verdict == Verdict::kSlow || device.regressed) {
-      findings.push_back(Slowness(device, regressions[device.place.Name()]));
+    if (verdict == Verdict::kSlow || !device.regressions.empty()) {
+      findings.push_back(Slowness(device));
       findings.back().since = Since(device, timeline);
     }
     if (verdict == Verdict::kInconclusive || verdict == Verdict::kBusy ||
         (verdict == Verdict::kAlone && !device.compared))
       findings.push_back(About(device, Finding::kInconclusive, WhyInconclusive(device)));
+    if (std::string harm = DescribeHarm(Member(device.json, "readings")); !harm.empty())
+      findings.push_back(About(device, Finding::kDegraded, std::move(harm)));
   }
   for (const auto& [key, failure] : failures)
     findings.push_back(

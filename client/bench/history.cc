@@ -24,18 +24,22 @@ absl::StatusOr<History> History::Open(const fs::path& folder, const std::vector<
   for (const Run& run : runs) ids += run.id;
   // The names sort by time.
   const absl::Time time = runs.back().started.empty() ? absl::Now() : TimeOf(runs.back().started);
+  const std::string ending = absl::StrCat("-", Digest(ids).substr(0, 8), ".json");
   History history;
   history.path_ =
       folder / absl::StrCat("sweep-",
-                            absl::FormatTime("%Y%m%dT%H%M%E3SZ", time, absl::UTCTimeZone()), "-",
-                            Digest(ids).substr(0, 8), ".json");
+                            absl::FormatTime("%Y%m%dT%H%M%E3SZ", time, absl::UTCTimeZone()),
+                            ending);
   std::vector<fs::path>& earlier = history.earlier_;
   static const RE2 pattern(R"(sweep-\d{8}T[\d.]+Z-[0-9a-f]+\.json)");
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     const fs::path name = entry.path().filename();
-    if (RE2::FullMatch(name.native(), pattern) && name < history.path_.filename())
-      earlier.push_back(entry);
+    if (!RE2::FullMatch(name.native(), pattern)) continue;
+    earlier.push_back(entry);
+    // Runs with no time are filed under the time when they were first added.
+    if (name.native().ends_with(ending)) history.path_ = entry;
   }
+  std::erase_if(earlier, [&](const fs::path& path) { return path >= history.path_; });
   std::ranges::sort(earlier);
   if (earlier.size() > kSweepsRead) earlier.erase(earlier.begin(), earlier.end() - kSweepsRead);
   return history;

@@ -33,7 +33,7 @@ small { display: block; color: #4a5568; font-size: 12px } summary { cursor: poin
 .key { display: inline-block; margin-right: 1.2em }
 .ok, .alone { fill: #2b6cb0 }
 .slow, .failed, .missing, .regressed { fill: #c53030; color: #c53030; font-weight: bold }
-.busy, .inconclusive, .unswept { fill: #b7791f; color: #975a16 }
+.busy, .inconclusive, .degraded, .unswept { fill: #b7791f; color: #975a16 }
 polyline:not([stroke]) { fill: none; stroke: #2b6cb0; stroke-width: 1.5 }
 svg polyline.faint { stroke-opacity: .06 } svg polyline.marked { stroke: #c53030; stroke-width: 2 }
 .spark { width: 120px; height: 28px; background: #f4f6f9 }

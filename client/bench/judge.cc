@@ -16,6 +16,7 @@ namespace {
 constexpr double kCardDeviations = 3.5, kKernelDeviations = 4.5;
 // Past these nothing can be told: the fleet's noise, and one kernel's or the whole card's spread.
 constexpr double kMostFleetNoise = 0.15, kMostSpread = 0.5;
+constexpr double kMostBehindFastest = 0.10;
 
 // Sound rows of one kind.
 struct Rows {
@@ -58,7 +59,7 @@ using RowsByKind = std::unordered_map<uint64_t, Rows>;
 
 void AddSoundRows(const DeviceRun& device, RowsByKind& kinds) {
   for (const Row& row : device.rows) {
-    if (!device.IsSound(row)) continue;
+    if (!row.current || !device.IsSound(row)) continue;
     kinds[row.kind].seconds.push_back(row.seconds);
     kinds[row.kind].noises.push_back(row.noise);
   }
@@ -84,7 +85,7 @@ Card Rate(DeviceRun& device, RowsByKind& fleet) {
   RowsByKind own;
   AddSoundRows(device, own);
   for (const Row& row : device.rows) {
-    if (row.seconds == 0) continue;
+    if (!row.current || row.seconds == 0) continue;
     const Rows &all = fleet[row.kind], &left_out = own[row.kind];
     if (all.seconds.size() == left_out.seconds.size()) continue;
     const double seconds = MedianWithout(all.seconds, left_out.seconds),
@@ -105,9 +106,9 @@ Card Rate(DeviceRun& device, RowsByKind& fleet) {
   return card;
 }
 
-// The standard deviations of the cards' speeds.
+// The standard deviations of the cards' speeds, and the speed that the fastest tenth reach.
 struct Scatter {
-  std::map<std::string, double> of_model;
+  std::map<std::string, double> of_model, fastest;
   std::map<uint64_t, double> of_kernel, of_standing;
 
   explicit Scatter(const std::vector<Card>& cards) {
@@ -121,7 +122,11 @@ struct Scatter {
         standings[family].push_back(kernel.standing);
       }
     }
-    for (const auto& [model, speeds] : models) of_model[model] = Deviation(speeds);
+    for (auto& [model, speeds] : models) {
+      of_model[model] = Deviation(speeds);
+      std::ranges::sort(speeds, std::greater());
+      fastest[model] = speeds[speeds.size() / 10];
+    }
     for (const auto& [family, speeds] : kernels) of_kernel[family] = Deviation(speeds);
     for (const auto& [family, speeds] : standings) of_standing[family] = Deviation(speeds);
   }
@@ -147,6 +152,12 @@ Grade GradeAgainstPeers(const Card& card, Scatter& scatter) {
   device.relative_speed = std::exp(card.whole.speed);
   device.noise = std::max(Tolerance(card.whole, by_chance), card.whole.noise);
   Grade worst = std::max(whole, device.noise > kMostFleetNoise ? Grade::kDoubtful : Grade::kFine);
+  // Where most cards are slow, the median is slow too.
+  const double behind = scatter.fastest[device.Field("model")] - card.whole.speed;
+  if (whole != Grade::kSlow && !device.busy && std::expm1(behind) > kMostBehindFastest) {
+    device.of_fastest = std::exp(-behind);
+    worst = Grade::kDoubtful;
+  }
   for (const auto& [family, kernel] : card.kernels) {
     Grade grade = Grade::kFine;
     // A card may be fast on its other kernels, and no slower than its peers on this one.
@@ -169,7 +180,8 @@ Verdict VerdictOf(const Card& card, Grade grade, bool failed) {
   const DeviceRun& device = *card.device;
   if (grade == Grade::kSlow && !device.busy) return Verdict::kSlow;
   if (failed || (device.rows.empty() && !device.unfinished) ||
-      std::ranges::count(device.rows, 0.0, &Row::seconds) > 0)
+      std::ranges::any_of(device.rows,
+                          [](const Row& row) { return row.current && row.seconds == 0; }))
     return Verdict::kFailed;
   if (device.busy) return Verdict::kBusy;
   if (grade == Grade::kDoubtful || device.unfinished || card.noise > kMostOwnNoise ||
@@ -182,9 +194,7 @@ Verdict VerdictOf(const Card& card, Grade grade, bool failed) {
 
 void JudgeFleet(Results& results) {
   RowsByKind fleet;
-  for (const DeviceRun& device : results.devices) {
-    if (device.current) AddSoundRows(device, fleet);
-  }
+  for (const DeviceRun& device : results.devices) AddSoundRows(device, fleet);
   for (auto& [kind, rows] : fleet) {
     std::ranges::sort(rows.seconds);
     std::ranges::sort(rows.noises);
@@ -200,7 +210,6 @@ void JudgeFleet(Results& results) {
     DeviceRun& device = *card.device;
     device.relative_speed.reset();
     device.noise = kLeastNoise;
-    device.regressed = false;
     const Grade grade = card.whole.weight > 0 ? GradeAgainstPeers(card, scatter) : Grade::kFine;
     device.verdict = VerdictOf(card, grade, failed.contains(device.run + device.place.Name()));
     device.noise = std::max(device.noise, card.noise);

@@ -1,4 +1,4 @@
-// Tells a slow card from noise, by the others of its model. docs/benchmarks.md gives the method.
+// Tells a slow card from noise, by the others of its model. docs/sweeps.md gives the method.
 #pragma once
 
 #include "client/bench/results.h"

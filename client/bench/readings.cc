@@ -46,4 +46,14 @@ std::string DescribeReadings(const Config& readings) {
   return absl::StrJoin(parts, ", ");
 }
 
+std::string DescribeHarm(const Config& readings) {
+  std::vector<std::string> parts;
+  if (Count(Member(readings, "uncorrected_ecc_errors")) > 0)
+    parts.emplace_back("its memory has had errors that ECC could not correct");
+  const int64_t width = Count(Member(readings, "link_width"));
+  if (width > 0 && width < Count(Member(readings, "max_link_width")))
+    parts.emplace_back("its PCIe link has lost lanes");
+  return absl::StrJoin(parts, ", and ");
+}
+
 }  // namespace quantd::bench

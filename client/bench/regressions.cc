@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 #include <unordered_map>
+#include <utility>
 
 #include "client/bench/judge.h"
 #include "client/bench/statistics.h"
@@ -14,14 +15,25 @@ namespace {
 // A fleet has many rows, and so many chances to be past this.
 constexpr double kDeviations = 5;
 
-struct Earlier {
-  std::vector<double> seconds, spreads;
-
-  // Leaves one value in each.
-  void Reduce(double share) {
-    seconds = {Quantile(seconds, share)};
-    spreads = {Median(spreads)};
+// The baseline's rows of one kind. Slow runs join a history too, and must not become the norm, so
+// those that had regressed count only where there are no others.
+class Earlier {
+ public:
+  void Add(const Row& row, bool regressed) {
+    if (regressed && !all_regressed_) return;
+    if (!regressed && std::exchange(all_regressed_, false)) seconds_.clear(), spreads_.clear();
+    seconds_.push_back(row.seconds);
+    spreads_.push_back(row.spread);
   }
+
+  // Must come between Add and the two below.
+  void Reduce() { seconds_ = {Median(seconds_)}, spreads_ = {Median(spreads_)}; }
+  double seconds() const { return seconds_[0]; }
+  double spread() const { return spreads_[0]; }
+
+ private:
+  std::vector<double> seconds_, spreads_;
+  bool all_regressed_ = true;
 };
 
 using EarlierByKind = std::unordered_map<uint64_t, Earlier>;
@@ -33,8 +45,17 @@ struct Change {
   // The row's kind, and whether it is held to the device's own.
   std::pair<uint64_t, bool> group;
 
-  double Speed() const { return earlier->seconds[0] / row->seconds; }
+  double Speed() const { return earlier->seconds() / row->seconds; }
 };
+
+// From the logarithms of one kind's changes over the fleet. If half of it has regressed, they
+// scatter widely, but the faster ones do not.
+double ByChance(const std::vector<double>& speeds) {
+  // These two quantiles of a normal distribution are about one deviation apart.
+  const double of_faster = Quantile(speeds, 0.9) - Quantile(speeds, 0.6);
+  return std::min(std::expm1(kDeviations * Deviation(speeds)),
+                  std::max(std::expm1(kDeviations * of_faster), kSuspectLag));
+}
 
 }  // namespace
 
@@ -45,25 +66,25 @@ bool FindRegressions(const Results& baseline, Results& results) {
     EarlierByKind& own = of_card[device.place.Card()];
     for (const Row& row : device.rows) {
       if (!device.IsSound(row)) continue;
-      for (Earlier* earlier : {&of_model[row.kind], &own[row.kind]}) {
-        earlier->seconds.push_back(row.seconds);
-        earlier->spreads.push_back(row.spread);
-      }
+      for (Earlier* earlier : {&of_model[row.kind], &own[row.kind]})
+        earlier->Add(row, !device.regressions.empty());
     }
   }
-  for (auto& [kind, earlier] : of_model) earlier.Reduce(0.5);
-  // A card's slow runs join its history, and must not soon become what it is held to.
+  for (auto& [kind, earlier] : of_model) earlier.Reduce();
   for (auto& [card, kinds] : of_card) {
-    for (auto& [kind, earlier] : kinds) earlier.Reduce(earlier.seconds.size() < 5 ? 0 : 0.25);
+    for (auto& [kind, earlier] : kinds) earlier.Reduce();
   }
 
   bool measured = false;
   std::vector<Change> changes;
   std::map<std::pair<uint64_t, bool>, std::vector<double>> groups;
   for (DeviceRun& device : results.devices) {
+    if (!device.current) continue;
+    device.compared = false;
+    device.regressions.clear();
     const EarlierByKind& own = of_card[device.place.Card()];
     for (const Row& row : device.rows) {
-      if (!device.current || !device.IsSound(row)) continue;
+      if (!row.current || !device.IsSound(row)) continue;
       measured = true;
       if (!of_model.contains(row.kind)) continue;
       device.compared = true;
@@ -73,18 +94,15 @@ bool FindRegressions(const Results& baseline, Results& results) {
     }
   }
   std::map<std::pair<uint64_t, bool>, double> scatters;
-  for (const auto& [group, speeds] : groups)
-    scatters[group] = std::min(std::expm1(kDeviations * Deviation(speeds)), kSuspectLag);
+  for (const auto& [group, speeds] : groups) scatters[group] = ByChance(speeds);
   for (const Change& change : changes) {
     const Row& row = *change.row;
     const double noise =
-        std::max({kLeastNoise, change.earlier->spreads[0], scatters[change.group], row.noise,
+        std::max({kLeastNoise, change.earlier->spread(), scatters[change.group], row.noise,
                   change.device->verdict == Verdict::kInconclusive ? change.device->noise : 0});
     // One stray sample does not make a regression, so most of them must be slower.
-    if (row.fast_seconds <= change.earlier->seconds[0] * (1 + noise)) continue;
-    change.device->regressed = true;
-    results.regressions.push_back(
-        {change.device->place, {row.kernel, row.family, change.Speed()}, row.Shape()});
+    if (row.fast_seconds <= change.earlier->seconds() * (1 + noise)) continue;
+    change.device->regressions.push_back({{row.kernel, row.family, change.Speed()}, row.Shape()});
   }
   return !measured || !changes.empty();
 }

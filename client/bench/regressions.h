@@ -5,9 +5,8 @@
 
 namespace quantd::bench {
 
-// Once the devices have their verdicts, sets `results.regressions`, and each current device's
-// `compared` and `regressed`. A device is held to its own rows in the baseline, or if it has none
-// there, to the median of its model.
+// Once the devices have their verdicts, sets each current one's `compared` and `regressions`. It is
+// held to its own rows in the baseline, or if it has none there, to the median of its model.
 //
 // False if rows were measured on a device that was not busy, and the baseline has none like them.
 bool FindRegressions(const Results& baseline, Results& results);

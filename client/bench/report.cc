@@ -110,10 +110,13 @@ std::string AsTable(const Results& results) {
 
 std::string AsConclusion(const Results& results) {
   std::string text;
-  if (!results.regressions.empty()) text += "\nSlower than in the baseline:\n";
-  for (const Regression& one : results.regressions) {
-    absl::StrAppendFormat(&text, "  %s: %s %s at %.3f\n", Printable(one.place.Name()),
-                          Printable(one.row.kernel), one.shape, one.row.relative_speed);
+  for (const DeviceRun& device : results.devices) {
+    for (const Regression& one : device.current ? device.regressions : std::vector<Regression>()) {
+      absl::StrAppendFormat(&text, "%s  %s: %s %s at %.3f\n",
+                            text.empty() ? "\nSlower than in the baseline:\n" : "",
+                            Printable(device.place.Name()), Printable(one.row.kernel), one.shape,
+                            one.row.relative_speed);
+    }
   }
   text += results.findings.empty() ? "\n" : "\nNeeds attention:\n";
   for (const Finding& finding : results.findings) text += LinesOf(finding);

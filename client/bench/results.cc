@@ -71,13 +71,15 @@ Row RowOf(const Config& json, std::string key) {
 // Goes back in time, and notes what each run has said about which card and daemon.
 class Later {
  public:
-  bool Replaces(const DeviceRun& device) const {
+  void Mark(DeviceRun& device) const {
     const auto found = cards_.find(device.place.Card());
-    if (found == cards_.end()) return false;
-    const auto measured = [&](const Row& row) { return found->second.contains(row.kind); };
-    return device.rows.empty() || found->second.contains(kEveryKind) ||
-           std::ranges::any_of(device.rows, measured);
+    if (found == cards_.end()) return;
+    for (Row& row : device.rows) row.current = !found->second.contains(row.kind);
+    if (found->second.contains(kEveryKind) || std::ranges::none_of(device.rows, &Row::current))
+      device.Retire();
   }
+
+  bool HasBeenTo(const std::string& host) const { return hosts_.contains(host); }
 
   bool Replaces(const Failure& failure) const {
     const Place& place = failure.place;
@@ -110,9 +112,12 @@ void MarkCurrent(Results& results) {
     const auto first_device = device;
     const auto first_failure = failure;
     for (; device != results.devices.rend() && device->run == run->id; ++device)
-      device->current = !later.Replaces(*device);
+      later.Mark(*device);
     for (; failure != results.failures.rend() && failure->run == run->id; ++failure)
       failure->current = !later.Replaces(*failure);
+    std::erase_if(results.findings, [&](const Finding& one) {
+      return one.run == run->id && later.HasBeenTo(one.place.host);
+    });
     // A device that the interruption came before has said nothing.
     std::for_each(first_device, device, [&](const DeviceRun& one) {
       if (!one.unfinished || !one.rows.empty()) later.Note(one.place, one.rows);
@@ -159,6 +164,11 @@ void DeviceRun::Add(Config row) {
   rows.push_back(RowOf(row, Field("model")));
 }
 
+void DeviceRun::Retire() {
+  current = false;
+  for (Row& row : rows) row.current = false;
+}
+
 Results Results::Merge(std::vector<Results> parts) {
   Results merged;
   std::set<std::string> runs;
@@ -171,6 +181,7 @@ Results Results::Merge(std::vector<Results> parts) {
       if (seen.emplace(true, device.run, device.place.Name()).second)
         merged.devices.push_back(std::move(device));
     }
+    std::ranges::move(part.findings, std::back_inserter(merged.findings));
     for (Failure& failure : part.failures) {
       if (seen.emplace(false, failure.run, failure.place.Name()).second)
         merged.failures.push_back(std::move(failure));

@@ -44,6 +44,9 @@ struct Row {
   double spread = 0, noise = 0;
   double bytes = 0, bytes_per_second = 0, peak_ratio = 0, limit_ratio = 0, mean_squared_error = 0;
 
+  // No later run has measured the same thing on its device, or found the device gone.
+  bool current = true;
+
   std::string Shape() const;
 };
 
@@ -58,6 +61,12 @@ struct KernelSpeed {
   std::string kernel;
   uint64_t family = 0;
   double relative_speed = 0;
+};
+
+// A row that is slower than in a baseline.
+struct Regression {
+  KernelSpeed row;
+  std::string shape;
 };
 
 // Where a device or a daemon is. The host and the device may be unknown, and so empty.
@@ -82,8 +91,8 @@ struct DeviceRun {
   bool busy = false;
   // Its run was interrupted before its last row.
   bool unfinished = false;
-  // No later run has measured the same thing on it, or found it gone. Only these are judged, and
-  // the others keep what their own runs said.
+  // Some of what it says still stands. Only these are judged, by their current rows, and the others
+  // keep what their own runs said.
   bool current = true;
 
   Verdict verdict = Verdict::kAlone;
@@ -92,12 +101,16 @@ struct DeviceRun {
   double noise = 0;
   // Those that are slower than the rest of its kernels, the slowest first.
   std::vector<KernelSpeed> slow_kernels;
-  // Whether a baseline has one of its rows, and whether one is slower now.
-  bool compared = false, regressed = false;
+  // Its speed over that of the fastest of its model, if that is what puts it in doubt.
+  std::optional<double> of_fastest;
+  // Whether a baseline had one of its rows.
+  bool compared = false;
+  std::vector<Regression> regressions;
 
   // Gives the row the labels of this device and run that it lacks.
   void Add(Config row);
   std::string Field(std::string_view name) const { return Text(Member(json, name)); }
+  void Retire();
   // Its times tell how fast the card is.
   bool IsSound(const Row& row) const { return !busy && row.seconds > 0; }
 };
@@ -110,19 +123,12 @@ struct Failure {
   bool current = true;
 };
 
-// A row that is slower than in a baseline.
-struct Regression {
-  Place place;
-  KernelSpeed row;
-  std::string shape;
-};
-
 // Something that needs attention.
 struct Finding {
   // The least grave first.
-  enum Kind : uint8_t { kUnswept, kInconclusive, kRegressed, kSlow, kMissing, kFailed };
-  static constexpr std::array<std::string_view, 6> kNames = {"unswept", "inconclusive", "regressed",
-                                                             "slow",    "missing",      "failed"};
+  enum Kind : uint8_t { kUnswept, kInconclusive, kDegraded, kRegressed, kSlow, kMissing, kFailed };
+  static constexpr std::array<std::string_view, 7> kNames = {
+      "unswept", "inconclusive", "degraded", "regressed", "slow", "missing", "failed"};
 
   Kind kind = kFailed;
   Place place;
@@ -135,6 +141,8 @@ struct Finding {
   Config readings;
   // A slow card may be that too.
   bool regressed = false;
+  // Of one that was read from a file: the last run there.
+  std::string run;
 
   std::string_view KindName() const { return kNames[kind]; }
 };
@@ -144,11 +152,11 @@ struct Results {
   std::vector<Run> runs;
   std::vector<DeviceRun> devices;
   std::vector<Failure> failures;
-  std::vector<Regression> regressions;
   // The gravest last.
   std::vector<Finding> findings;
 
-  // Keeps every run, once. Those that have no time come first, in the order given.
+  // Keeps every run, once. Those that have no time come first, in the order given. A finding is
+  // kept unless a later run has been to its host.
   static Results Merge(std::vector<Results> parts);
   // An interruption has left something unmeasured, which no later run has made up for.
   bool IsPartial() const;

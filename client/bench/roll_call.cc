@@ -23,6 +23,11 @@ struct Visit {
   std::map<std::string, const DeviceRun*> devices;
 
   Place PlaceOf(const std::string& id) const { return {place.host, place.address, id}; }
+  // One that asked for a single device cannot say which are gone.
+  bool TellsMoreThan(const Visit* other) const {
+    return other == nullptr ||
+           std::pair(run->whole_hosts, order) > std::pair(other->run->whole_hosts, other->order);
+  }
   int64_t CountLike(const std::string& id) const {
     return std::ranges::count(devices, PlaceOf(id).IsGpu(),
                               [&](const auto& one) { return PlaceOf(one.first).IsGpu(); });
@@ -59,7 +64,10 @@ class Roll {
     for (const Visit& visit : visits_) {
       ++daemons_[{visit.in_baseline ? std::optional(visit.order) : std::nullopt, visit.place.host}];
       for (const auto& [id, device] : visit.devices) last_seen_[visit.PlaceOf(id).Card()] = &visit;
-      if (!visit.in_baseline) at_address_[visit.place.Name()] = on_host_[visit.place.host] = &visit;
+      if (visit.in_baseline) continue;
+      for (const Visit** kept : {&at_address_[visit.place.Name()], &on_host_[visit.place.host]}) {
+        if (visit.TellsMoreThan(*kept)) *kept = &visit;
+      }
     }
   }
 
@@ -77,14 +85,14 @@ class Roll {
       ++shared[last_seen_.at(visit.PlaceOf(id).Card())];
     const Visit* found = nullptr;
     const auto consider = [&](const Visit* other) {
-      if (!other->in_baseline && other->order > (found == nullptr ? visit.order : found->order))
+      if (!other->in_baseline && other->order > visit.order && other->TellsMoreThan(found))
         found = other;
     };
     if (const auto same = at_address_.find(visit.place.Name()); same != at_address_.end())
       consider(same->second);
+    if (found != nullptr) return found;
     for (const auto& [other, count] : shared) {
-      if (found == nullptr &&
-          (other->place.host == visit.place.host || 2 * count > other->devices.size()))
+      if (other->place.host == visit.place.host || 2 * count > other->devices.size())
         consider(other);
     }
     if (found == nullptr && visit.in_baseline && Reached(visit.place.host) &&
@@ -111,12 +119,15 @@ Finding Missing(const Visit& before, const Visit& now, const std::string& id) {
   for (const auto& [other, unused] : now.devices) {
     if (!before.devices.contains(other)) added.push_back(other);
   }
+  std::string reason = absl::StrCat("its host has ", now.CountLike(id), " of the ",
+                                    before.CountLike(id), " devices that it had in ", When(before));
+  if (now.CountLike(id) >= before.CountLike(id))
+    reason = "it has been replaced since " + When(before);
+  if (!added.empty()) absl::StrAppend(&reason, "; new there: ", absl::StrJoin(added, ", "));
   return {.kind = Finding::kMissing,
           .place = now.PlaceOf(id),
           .model = device == nullptr ? "" : device->Field("model"),
-          .reason = absl::StrCat("its host has ", now.CountLike(id), " of the ",
-                                 before.CountLike(id), " devices that it had in ", When(before),
-                                 added.empty() ? "" : ", and now has ", absl::StrJoin(added, ", ")),
+          .reason = reason,
           .readings = device == nullptr ? Config() : Member(device->json, "readings")};
 }
 
@@ -147,7 +158,9 @@ std::vector<Finding> CallRoll(const Results& baseline, Results& results) {
     if (now != nullptr) between[now].push_back(&*visit);
     if (now == nullptr && last_sight && visit->in_baseline) unswept.push_back(&*visit);
   }
-  for (DeviceRun& device : results.devices) device.current &= !gone.contains(&device);
+  for (DeviceRun& device : results.devices) {
+    if (gone.contains(&device)) device.Retire();
+  }
 
   // A pod's address may have gone to another node since.
   std::unordered_map<std::string, std::string> hosts;
@@ -163,6 +176,13 @@ std::vector<Finding> CallRoll(const Results& baseline, Results& results) {
     told.insert({place.host, place.address});
   }
   told.erase("private");
+  // With no baseline to ask, what the files had found stands.
+  std::set<std::string> named;
+  for (const Finding& finding : findings) named.insert(finding.place.Card());
+  for (const Finding& finding : results.findings) {
+    if (baseline.runs.empty() && named.insert(finding.place.Card()).second)
+      findings.push_back(finding);
+  }
   for (const Visit* visit : unswept) {
     const Place& place = visit->place;
     // A host that was reached has several daemons, which only their addresses tell apart.

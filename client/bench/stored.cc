@@ -26,7 +26,7 @@ DeviceRun DeviceOf(const Config& json, std::string run) {
                    .run = std::move(run),
                    .json = json,
                    .unfinished = Member(json, "unfinished") == true,
-                   .regressed = Member(json, "regressed") == true};
+                   .compared = Member(json, "compared") == true};
   const auto* name = std::ranges::find(kVerdictNames, Text(Member(json, "verdict")));
   if (name != kVerdictNames.end())
     device.verdict = static_cast<Verdict>(name - kVerdictNames.begin());
@@ -55,7 +55,7 @@ absl::StatusOr<Results> Parse(std::string_view text) {
   const auto run_of = [&](const Config& one) -> absl::StatusOr<std::string> {
     if (version == 1) return results.runs[0].id;
     if (listed.contains(Text(Member(one, "run")))) return Text(Member(one, "run"));
-    return Invalid("a device, a row or a failure is of a run that it does not list");
+    return Invalid("something in it is of a run that it does not list");
   };
   std::unordered_map<std::string, size_t> places;
   for (const Config& device : json["devices"]) {
@@ -75,6 +75,27 @@ absl::StatusOr<Results> Parse(std::string_view text) {
     QD_ASSIGN_OR_RETURN(const std::string run, run_of(failure));
     results.failures.push_back({PlaceOf(failure, "device"), run, Text(Member(failure, "error"))});
   }
+  for (const Config& one : Member(json, "regressions")) {
+    QD_ASSIGN_OR_RETURN(const std::string run, run_of(one));
+    const auto place = places.find(run + Text(Member(one, "device")));
+    if (place == places.end() || !Member(one, "relative_speed").is_number()) continue;
+    DeviceRun& device = results.devices[place->second];
+    const auto row = std::ranges::find(device.rows, Text(Member(one, "kernel")), &Row::kernel);
+    if (row != device.rows.end())
+      device.regressions.push_back(
+          {{row->kernel, row->family, one["relative_speed"]}, Text(Member(one, "shape"))});
+  }
+  for (const Config& one : Member(json, "findings")) {
+    for (const Finding::Kind kind : {Finding::kMissing, Finding::kUnswept}) {
+      if (Text(Member(one, "kind")) != Finding::kNames[kind] || results.runs.empty()) continue;
+      results.findings.push_back({.kind = kind,
+                                  .place = PlaceOf(one, "device"),
+                                  .model = Text(Member(one, "model")),
+                                  .reason = Text(Member(one, "reason")),
+                                  .readings = Member(one, "readings"),
+                                  .run = results.runs.back().id});
+    }
+  }
   std::vector<Results> alone;
   alone.push_back(std::move(results));
   return Results::Merge(std::move(alone));
@@ -91,7 +112,7 @@ Config JsonOf(const DeviceRun& device) {
                {"verdict", NameOf(device.verdict)},
                {"relative_speed", NumberOrNull(device.relative_speed)},
                {"noise", device.noise},
-               {"regressed", device.regressed}});
+               {"compared", device.compared}});
   return json;
 }
 
@@ -140,11 +161,14 @@ std::string AsJson(const Results& results) {
                                 {"run", failure.run},
                                 {"current", failure.current}});
   }
-  for (const Regression& one : results.regressions) {
-    json["regressions"].push_back({{"device", one.place.Name()},
-                                   {"kernel", one.row.kernel},
-                                   {"shape", one.shape},
-                                   {"relative_speed", one.row.relative_speed}});
+  for (const DeviceRun& device : results.devices) {
+    for (const Regression& one : device.regressions) {
+      json["regressions"].push_back({{"device", device.place.Name()},
+                                     {"kernel", one.row.kernel},
+                                     {"shape", one.shape},
+                                     {"relative_speed", one.row.relative_speed},
+                                     {"run", device.run}});
+    }
   }
   // The rows are text already, a line for each, and go in the last list.
   std::string text = Dump(json);

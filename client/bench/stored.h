@@ -1,4 +1,4 @@
-// Results as JSON, which docs/benchmarks.md describes.
+// Results as JSON, which docs/sweeps.md describes.
 #pragma once
 
 #include <filesystem>
@@ -9,7 +9,8 @@
 
 namespace quantd::bench {
 
-// Takes version 1 too, whose files are one run each, with no time. It reads no findings.
+// Takes version 1 too, whose files are one run each, with no time. Of the findings it reads
+// those of cards and hosts that are absent, which the rows cannot give again.
 absl::StatusOr<Results> ReadResults(const std::filesystem::path& path);
 
 std::string AsJson(const Results& results);

@@ -164,7 +164,8 @@ class Sweeper {
     const std::string address = sweep_.is_private ? "private" : host.address;
     if (!host.connection.ok() && sweep_.interrupted()) {
       results_.runs[0].partial = true;
-      return;
+      return Fail({.address = address},
+                  absl::CancelledError("the sweep was interrupted before it reached this daemon"));
     }
     if (!host.connection.ok()) return Fail({.address = address}, host.connection.status());
     const v1::GetInfoResponse& info = (*host.connection)->info();

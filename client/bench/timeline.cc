@@ -17,7 +17,7 @@ Timeline::Timeline(const Results& earlier, const Results& results) {
       runs.push_back(&device);
       several_ |= runs.size() > 1;
       for (const Row& row : device.rows) {
-        if (device.current && device.IsSound(row)) kinds[row.kind].push_back(row.seconds);
+        if (row.current && device.IsSound(row)) kinds[row.kind].push_back(row.seconds);
       }
     }
     for (const auto& [kind, seconds] : kinds) seconds_[kind] = Median(seconds);

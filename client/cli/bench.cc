@@ -17,6 +17,7 @@
 #include "client/bench/stored.h"
 #include "client/bench/sweep.h"
 #include "client/cli/commands.h"
+#include "client/cli/progress.h"
 #include "client/cli/signals.h"
 
 namespace quantd {
@@ -96,6 +97,7 @@ absl::Status Measure(DaemonFlags daemons, const BenchFlags& flags, std::ostream&
     QD_ASSIGN_OR_RETURN(const auto listed, bench::ReadServersFile(flags.servers_file));
     daemons.servers.insert(daemons.servers.end(), listed.begin(), listed.end());
   }
+  CatchInterrupts();
   QD_ASSIGN_OR_RETURN(const Servers servers, Servers::Find(daemons));
   sweep.servers = servers.addresses;
   sweep.is_private = servers.private_daemon.has_value();
@@ -112,7 +114,6 @@ absl::Status Measure(DaemonFlags daemons, const BenchFlags& flags, std::ostream&
       std::cerr << "Measured " << Printable(run.place.Name()) << '\n';
     }
   };
-  CatchInterrupts();
   measured.results = sweep.Run(measured.first_failure);
   return absl::OkStatus();
 }
@@ -148,7 +149,7 @@ absl::Status Conclude(const BenchFlags& flags, const Measured& measured) {
 bool NeedsConclusion(const BenchFlags& flags, const bench::Results& results) {
   return results.devices.size() != 1 || results.devices[0].verdict != bench::Verdict::kAlone ||
          !flags.fail_on.empty() || !flags.baseline.empty() || !flags.history.empty() ||
-         !results.failures.empty();
+         !results.failures.empty() || results.findings.size() > 1;
 }
 
 absl::Status Compare(const CommonFlags& common, const BenchFlags& flags) {
@@ -159,6 +160,9 @@ absl::Status Compare(const CommonFlags& common, const BenchFlags& flags) {
   std::cout << (common.json ? changes.AsJson() : changes.AsTable());
   // A change is an answer, and no failure unless the user says so.
   if (flags.fail_on.empty()) return absl::OkStatus();
+  if (!changes.left_out.empty() && FailsOn(flags, Finding::kMissing))
+    return absl::FailedPreconditionError(
+        absl::StrCat("devices with no new figures: ", changes.left_out.size()));
   for (const bench::Changes::Kernel& kernel : changes.kernels) {
     const std::string& verdict = kernel.verdict;
     if (((verdict == "slower" || verdict == "mixed") && FailsOn(flags, Finding::kRegressed)) ||
@@ -210,7 +214,9 @@ absl::Status SweepAndReport(const CommonFlags& common, const BenchFlags& flags) 
   // The rows that did arrive are worth keeping, whatever became of the rest.
   std::vector<Finding> absent = CallRoll(baseline, results);
   JudgeFleet(results);
-  const bool comparable = FindRegressions(baseline, results) || flags.baseline.empty();
+  const bool comparable = baseline.runs.empty() || FindRegressions(baseline, results);
+  if (!comparable && flags.baseline.empty())
+    Warn("the history has no row of the same kernel, shape and model, so none can have regressed");
   const bench::Timeline timeline(history ? past : given, results);
   results.findings = ListFindings(results, timeline, std::move(absent));
   absl::Status status = Export(flags, results, timeline, history);
@@ -219,7 +225,7 @@ absl::Status SweepAndReport(const CommonFlags& common, const BenchFlags& flags) 
         << (NeedsConclusion(flags, results) ? AsConclusion(results) : "") << std::flush;
   const absl::Status outcome = Conclude(flags, measured);
   // A host that serves from its CPU has lost its cards, and the baseline is not at fault.
-  if (!comparable && outcome.ok())
+  if (!comparable && !flags.baseline.empty() && outcome.ok())
     status.Update(
         Invalid("the baseline has no row of the same kernel, shape and model as a device that was "
                 "not busy"));

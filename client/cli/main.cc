@@ -231,7 +231,7 @@ class CommandLine {
     command
         .add_option("--fail-on", bench_.fail_on,
                     "What makes the exit code 1, besides a failure: slow, missing, inconclusive, "
-                    "regressed or unswept. Or none. The default is missing,regressed")
+                    "regressed, degraded or unswept. Or none. The default is missing,regressed")
         ->delimiter(',')
         ->check(CLI::IsMember(kinds).description(""))
         ->type_name("LIST")

@@ -42,6 +42,9 @@ groups:
           (
             quantd_last_benchmark_timestamp_seconds
               or last_over_time(kernel:quantd_benchmark_timestamp_seconds:last[1h])
+                # The card has been measured in another instance since.
+                unless on (job, device, op, format, size)
+                  quantd_last_benchmark_timestamp_seconds{device=~"(GPU|MIG)-.*"}
           ) > time() - 2 * 86400
             unless on (job, instance, device) device:quantd_gone_seconds:last
 

@@ -119,6 +119,21 @@ tests:
       - {alertname: QuantdSlowDevice, eval_time: 205m}
       - {alertname: QuantdSlowDevice, eval_time: 290m}
 
+  - name: a card that is measured again in another instance is judged by that
+    interval: 1m
+    input_series:
+      - {series: 'quantd_device_info{instance="old", device="GPU-1", model="H200"}', values: 1x5 stale}
+      - {series: 'quantd_device_info{instance="new", device="GPU-1", model="H200"}', values: _x10 1x20}
+      - {series: 'quantd_last_benchmark_timestamp_seconds{instance="old", device="GPU-1"}', values: 0x5 stale}
+      - {series: 'quantd_last_benchmark_timestamp_seconds{instance="new", device="GPU-1"}', values: _x20 1200x10}
+    promql_expr_test:
+      - expr: sum by (instance) (kernel:quantd_benchmark_timestamp_seconds:last)
+        eval_time: 15m
+        exp_samples: [{labels: '{instance="old"}', value: 0}]
+      - expr: sum by (instance) (kernel:quantd_benchmark_timestamp_seconds:last)
+        eval_time: 25m
+        exp_samples: [{labels: '{instance="new"}', value: 1200}]
+
   - name: a card is missing until it is replaced, and not while its daemon is down
     interval: 1m
     input_series:

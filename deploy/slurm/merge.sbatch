@@ -9,16 +9,17 @@ set -euo pipefail
 results=()
 for node in "${@:2}"; do
   result=$1/nodes/$node.json
-  if [[ ! -s $result ]]; then
+  if ! quantctl bench --merge "$result" --fail-on none >/dev/null; then
     result=$1/nodes/$node.absent
-    cat >"$result" <<EOF
-{"version": 2, "runs": [{"id": "$node"}], "devices": [], "rows": [],
- "failures": [{"run": "$node", "host": "$node", "error": "$node gave no result"}]}
+    [[ -s $result ]] || cat >"$result" <<EOF
+{"version": 2, "runs": [{"id": "$node-$$", "started": "$(date -u +%FT%T.%3NZ)"}], "devices": [],
+ "rows": [], "failures": [{"run": "$node-$$", "host": "$node", "error": "$node gave no result"}]}
 EOF
   fi
   results+=("$result")
 done
 
 exec quantctl bench --merge "${results[@]}" --json --html "$1/sweep.html" \
-  --history "${QUANTD_HISTORY:-$(dirname "$1")/history}" --fail-on "${QUANTD_FAIL_ON:-slow,missing}" \
+  --history "${QUANTD_HISTORY:-$(dirname "$1")/history}" \
+  --fail-on "${QUANTD_FAIL_ON:-slow,missing,inconclusive}" \
   ${QUANTD_BASELINE:+--baseline "$QUANTD_BASELINE"} >"$1/sweep.json"

@@ -31,6 +31,7 @@ Shares::Account& Shares::Arrive(const std::string& client, int items, Clock::tim
   const auto [place, fresh] = accounts_.try_emplace(client);
   Account& account = place->second;
   account.used = fresh ? front_ : std::max(account.used, front_ - kCreditSeconds);
+  if (account.items == 0) ++with_items_;
   account.items += items;
   account.last_seen = now;
   return account;
@@ -46,7 +47,9 @@ void Shares::Start(Account& account, double foreseen) {
 void Shares::End(Account& account, double foreseen, double taken, Clock::time_point now) {
   account.used += taken - foreseen;
   account.running = --account.running_items == 0 ? 0 : account.running - foreseen;
-  --account.items;
+  // Without this, clients that keep arriving at the front would pass one that is ahead for ever.
+  front_ += taken / with_items_;
+  if (--account.items == 0) --with_items_;
   account.last_seen = now;
 }
 

@@ -67,7 +67,9 @@ class Shares {
 
  private:
   std::map<std::string, Account> accounts_;
-  // The most that any client had used when an item of its started.
+  int with_items_ = 0;
+  // Where a new client starts: what one that was always there would have used by now. It is no less
+  // than any client had used when an item of its started.
   double front_ = 0;
 };
 

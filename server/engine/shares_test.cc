@@ -1,5 +1,7 @@
 #include "server/engine/shares.h"
 
+#include <algorithm>
+
 #include "base/testing.h"
 
 namespace quantd {
@@ -69,6 +71,21 @@ TEST_F(SharesTest, TimeThatWasNotAskedForIsNotOwed) {
   Arrive("light");
   EXPECT_NEAR(light.used, 99, 0.1);
   EXPECT_NEAR(Arrive("new").used, 99, 0.1);
+}
+
+TEST_F(SharesTest, AStreamOfNewClientsDoesNotStarveASteadyOne) {
+  std::vector<Shares::Account*> waiting = {&Arrive("steady")};
+  for (int i = 0; i < 9; ++i) waiting.push_back(&Arrive(std::to_string(i)));
+  int steady_turns = 0;
+  for (int i = 9; i < 1009; ++i) {
+    const auto next = std::ranges::min_element(waiting, {}, [](auto* one) { return one->used; });
+    shares_.Start(**next, 1);
+    shares_.End(**next, 1, 1, now_);
+    steady_turns += next == waiting.begin() ? 1 : 0;
+    *next = &Arrive(next == waiting.begin() ? "steady" : std::to_string(i));
+  }
+  // It is one of ten at any time.
+  EXPECT_GT(steady_turns, 40);
 }
 
 TEST_F(SharesTest, AClientIsForgottenOnceItIsQuiet) {

@@ -84,7 +84,7 @@ class FieldCounter {
 absl::Status ParseRequest(grpc::ByteBuffer& bytes, const Limits& limits,
                           google::protobuf::Message& request) {
   const absl::Cleanup release = [&] { bytes.Clear(); };
-  if (!bytes.Valid()) return Invalid("the call has no request");
+  if (!bytes.Valid()) return absl::CancelledError("the call ended before its request arrived");
   QD_RETURN_IF_ERROR(FieldCounter(bytes, limits).Count(*request.GetDescriptor()));
   grpc::ProtoBufferReader reader(&bytes);
   return request.ParseFromZeroCopyStream(&reader) ? absl::OkStatus() : Malformed();

@@ -114,3 +114,10 @@ def test_a_sweep_reports_a_node_that_never_ran(slurm, tmp_path):
     slurm.run("scontrol", "update", "NodeName=gpu1", "State=RESUME")
     assert "gpu1 gave no result" in (folder / "merge.log").read_text()
     assert len(json.loads((folder / "sweep.json").read_text())["rows"]) == 1
+
+    # As a full disk would leave it.
+    (folder / "nodes/gpu1.json").write_text('{"version": 2, "ru')
+    slurm.run("bash", DEPLOY / "slurm/merge.sbatch", folder, *NODES, code=1)
+    report = json.loads((folder / "sweep.json").read_text())
+    assert len(report["rows"]) == 1 and report["findings"][-1]["host"] == "gpu1"
+    assert all(run["started"] for run in report["runs"])

@@ -37,13 +37,13 @@ def test_the_last_screen_names_the_planted_cards_of_a_thousand(tmp_path, seed):
     lines = lines.splitlines()
     assert lines[-1] == "999 devices on 125 hosts: 1 missing, 2 slow."
     for card, kind in due.items():
-        assert any(line.startswith(f"{kind.upper()} gpu") and card in line for line in lines[-6:])
+        assert any(line.startswith(f"{kind.upper()} gpu") and card in line for line in lines[-7:])
 
 
 def test_a_slow_card_has_its_host_its_lag_and_its_readings(fleet, tmp_path):
     card = fleet.hosts[2].cards[5]
     card.speed, card.throttle_reasons = 0.8, ("power_cap",)
-    card.readings = {"sm_clock_mhz": 1200, "power_limit_watts": 350, "link_width": 8}
+    card.readings = {"sm_clock_mhz": 1200, "power_limit_watts": 350}
     card.readings |= {"corrected_ecc_errors": 41}
     result = quantctl("bench", *fleet.flags(), "--json", "--html", tmp_path / "page.html")
     (finding,) = json.loads(result.stdout)["findings"]
@@ -54,7 +54,26 @@ def test_a_slow_card_has_its_host_its_lag_and_its_readings(fleet, tmp_path):
     for text in (result.stderr.partition("Needs attention")[2], page.partition("<svg")[0]):
         for part in (card.id, "gpu002", "power_cap", "1200 of 1980 MHz", "350 of 700 W"):
             assert part in text
-        assert "8 of 16 lanes" in text and "41 corrected ECC errors" in text
+        assert "16 lanes" in text and "41 corrected ECC errors" in text
+
+
+def test_harm_that_does_not_show_in_its_speed_is_named(fleet):
+    first, second = fleet.hosts[0].cards[:2]
+    first.readings, second.readings = {"link_width": 4}, {"uncorrected_ecc_errors": 2}
+    assert kinds(quantctl_json("bench", *fleet.flags())) == {
+        first.id: "degraded",
+        second.id: "degraded",
+    }
+    assert "4 of 16 lanes" in quantctl("bench", *fleet.flags(), "--fail-on=degraded", code=1).stdout
+
+
+@pytest.mark.parametrize("count", [4, 5, 7])
+def test_slow_cards_do_not_pass_for_being_most_of_their_model(count):
+    with Fleet(1) as fleet:
+        slow = fleet.hosts[0].cards[:count]
+        for card in slow:
+            card.speed = 0.8
+        assert kinds(quantctl_json("bench", *fleet.flags())).keys() >= {card.id for card in slow}
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])

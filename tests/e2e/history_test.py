@@ -34,7 +34,7 @@ def as_version_1(name):
         for key in ("run", "time", "readings", "quantd_version"):
             del row[key]
     for device in report["devices"]:
-        for key in ("run", "time", "readings", "current", "unfinished", "regressed"):
+        for key in ("run", "time", "readings", "current", "unfinished", "compared"):
             del device[key]
     kept = {key: report[key] for key in ("devices", "failures", "regressions", "rows")}
     with open(name, "w") as file:
@@ -104,6 +104,42 @@ def test_runs_of_other_kernels_add_up(fleet):
     assert finding["device"] == card.id
 
 
+def test_a_narrower_run_settles_only_what_it_measured(fleet):
+    host = fleet.hosts[0]
+    host.cards[0].kernels = {"memcpy": 0.5}
+    save("all", *fleet.flags())
+    gone = host.cards.pop()
+    save("other", *fleet.flags([host])[1:], "--kernels=mxfp8")
+    save("one", *fleet.flags([host]), "--device=1")
+    report = quantctl_json("bench", "--merge", "all", "other", "one", code=1)
+    assert [one["device"] for one in report["findings"]] == [host.cards[0].id, gone.id]
+    host.cards[0].kernels = {}
+    save("again", *fleet.flags([host])[1:], "--kernels=memcpy")
+    report = quantctl_json("bench", "--merge", "all", "again", code=1)
+    assert [one["device"] for one in report["findings"]] == [gone.id]
+
+
+def test_a_saved_sweep_keeps_what_its_baseline_showed(fleet):
+    save("old", *fleet.flags())
+    upgrade(fleet, "590.1", memcpy=0.8)
+    gone = fleet.hosts[0].cards.pop()
+    saved = save("new", *fleet.flags(fleet.hosts[:3]), "--baseline=old", code=1)
+    assert {one["kind"] for one in saved["findings"]} == {"missing", "regressed", "unswept"}
+    assert quantctl_json("bench", "--merge", "new", code=1) == saved
+    fleet.hosts[0].cards.append(gone)
+    save("later", *fleet.flags())
+    assert quantctl_json("bench", "--merge", "new", "later")["findings"] == []
+
+
+def test_slow_nights_do_not_become_the_norm(fleet):
+    night(fleet)
+    upgrade(fleet, "590.1", memcpy=0.8)
+    for _ in range(6):
+        assert [one["kind"] for one in night(fleet, code=1)[1].values()] == ["regressed"] * 32
+    errors = quantctl("bench", *fleet.flags(), "--num-groups=2", "--history=past").stderr
+    assert "warning: the history has no row" in errors
+
+
 def test_results_of_version_1_are_runs_with_no_time(fleet, tmp_path):
     for name, driver in (("a", "570"), ("b", "580"), ("c", "590")):
         upgrade(fleet, driver)
@@ -160,7 +196,10 @@ def test_merging_into_a_history_twice_keeps_one_file(fleet, tmp_path):
         save(host.name, *fleet.flags([host]))
     flags = ["--merge", *(host.name for host in fleet.hosts), "--history=past"]
     assert quantctl_json("bench", *flags) == quantctl_json("bench", *flags)
-    assert len(list(tmp_path.glob("past/*"))) == 2
+    as_version_1("gpu000")
+    for _ in range(2):
+        quantctl("bench", "--merge", "gpu000", "--history=past")
+    assert len(list(tmp_path.glob("past/*"))) == 3
 
 
 def test_a_history_that_cannot_be_used_is_refused_before_the_sweep(fleet, tmp_path):
@@ -196,6 +235,18 @@ def test_compare_says_what_changed_for_each_kernel_and_model(fleet):
     assert found["H200", "nvfp4:amax"]["relative_speed"] == approx(0.96, abs=0.005)
     table = quantctl("bench", "--compare", "old", "new", "--fail-on=slow", code=1).stdout
     assert re.search(r"nvfp4:amax +slower +-[34]\.\d%", table)
+
+
+def test_compare_shows_hosts_that_were_upgraded_first_and_those_that_it_lacks(fleet):
+    save("old", *fleet.flags())
+    fleet.hosts[0].driver = "590.1"
+    del fleet.hosts[0].cards[3:]
+    for card in fleet.hosts[0].cards:
+        card.speed = 0.7
+    save("new", *fleet.flags())
+    report = quantctl_json("bench", "--compare", "old", "new", "--fail-on=missing", code=1)
+    found = {(one["driver"], one["verdict"]) for one in report["kernels"]}
+    assert found == {("580.65", "same"), ("590.1", "slower")} and len(report["left_out"]) == 5
 
 
 def test_compare_does_not_call_noise_the_same(fleet):

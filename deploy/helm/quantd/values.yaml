@@ -98,8 +98,9 @@ sweep:
   schedule: "0 3 * * *"
   deadlineSeconds: 3600
   # What fails the Job, as for quantctl bench --fail-on. A dedicated node that loses a GPU gets no
-  # daemon, and so is unswept. Leave that out if nodes come and go.
-  failOn: [slow, missing, unswept]
+  # daemon, and so is unswept. Leave that out if nodes come and go. A GPU that another pod uses is
+  # inconclusive, so leave that out with the shared profile.
+  failOn: [slow, missing, inconclusive, unswept]
   # An earlier sweep's JSON, beneath /data, in place of the history.
   baseline: ""
   extraArgs: ["--kernels=memcpy,fp8-row,mxfp8,nvfp4", --shapes=large]

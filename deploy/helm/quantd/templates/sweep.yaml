@@ -32,7 +32,7 @@ spec:
                 - --output-dir=/data/sweeps
                 - --html=/data/sweeps/$(POD_NAME).html
                 {{- end }}
-                - --fail-on={{ $sweep.failOn | default (list "slow" "missing" "unswept") | join "," }}
+                - --fail-on={{ $sweep.failOn | default (list "slow" "missing" "inconclusive" "unswept") | join "," }}
                 {{- with $sweep.baseline }}
                 - {{ print "--baseline=" . | quote }}
                 {{- end }}
