@@ -212,7 +212,9 @@ absl::StatusOr<double> RowRate(const std::string& address, bool ipc, int calls, 
   std::vector<Job> jobs;
   if (ipc) {
     const Connection& connection = *client.fleet().connections()[0];
-    memory.emplace(connection, lease.emplace(connection), calls * (rows * 4096 * 3 + 2048));
+    // In whole pages of 2 MiB, as PyTorch allocates.
+    memory.emplace(connection, lease.emplace(connection),
+                   RoundUp<int64_t>(calls * rows * 4096 * 3, 2 << 20));
     for (int i = 0; i < calls; ++i) jobs.push_back(memory->Take(rows, 4096));
   }
   const std::vector<uint16_t> values(ipc ? 0 : rows * 4096, 0x3F3F);
