@@ -72,7 +72,8 @@ double Typical(const DeviceRun& device, double Row::* figure) {
   for (const Row& row : device.rows) left += rows.emplace_back(row.*figure, row.seconds).second / 2;
   std::ranges::sort(rows);
   for (const auto& [value, seconds] : rows) {
-    if ((left -= seconds) < 0) return value;
+    left -= seconds;
+    if (left < 0) return value;
   }
   return 0;
 }
@@ -95,6 +96,7 @@ Card Rate(DeviceRun& device, RowsByKind& fleet) {
     card.kernels[row.family].name = row.kernel;
   }
   std::vector<double> speeds;
+  speeds.reserve(card.kernels.size());
   for (const auto& [family, kernel] : card.kernels) speeds.push_back(kernel.speed);
   std::ranges::sort(speeds);
   card.whole.noise = card.noise;
