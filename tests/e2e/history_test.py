@@ -9,7 +9,7 @@ import pytest
 from pytest import approx
 
 from tests.support.fleet import Fleet, Noise
-from tests.support.programs import quantctl, quantctl_json, refusal
+from tests.support.programs import ROOT, quantctl, quantctl_json, refusal
 
 
 @pytest.fixture
@@ -154,6 +154,15 @@ def test_results_of_version_1_are_runs_with_no_time(fleet, tmp_path):
     }
     gone = fleet.hosts[0].cards.pop()
     assert gone.id in quantctl("bench", *fleet.flags(), "--baseline=a", code=1).stdout
+
+
+def test_a_stored_sweep_of_version_2_opens_whole():
+    path = ROOT / "tests/data/sweep-version-2.json"
+    stored, opened = json.loads(path.read_text()), quantctl_json("bench", "--merge", path)
+    for member in ("runs", "devices", "rows"):
+        for old, new in zip(stored[member], opened[member], strict=True):
+            assert old.items() <= new.items()
+    assert opened["devices"][0]["readings"]["memory_clock_mhz"] == 2619
 
 
 def test_a_history_is_the_baseline_and_says_since_when(fleet, tmp_path):
