@@ -40,13 +40,12 @@ absl::Status PrepareFolders(const BenchFlags& flags) {
 }
 
 absl::Status CheckInputsStay(const DaemonFlags& daemons, const BenchFlags& flags,
-                             const std::optional<bench::History>& history) {
+                             const std::vector<fs::path>& history) {
   std::vector<NamedLocation> inputs = daemons.Files();
   inputs.push_back({"--baseline", flags.baseline});
   inputs.push_back({"--servers-file", flags.servers_file});
   for (const std::string& path : flags.merge) inputs.push_back({"--merge", path});
-  for (const fs::path& path : history ? history->earlier() : std::vector<fs::path>())
-    inputs.push_back({"--history", path});
+  for (const fs::path& path : history) inputs.push_back({"--history", path});
   return CheckApart(inputs, std::array{NamedLocation{"--html", flags.html}});
 }
 
@@ -188,6 +187,7 @@ absl::StatusOr<bench::Results> ReadMerged(const std::vector<std::string>& paths)
 absl::Status SweepAndReport(const CommonFlags& common, const BenchFlags& flags) {
   Measured measured{.results = {.runs = {bench::Run::StartingNow()}}};
   bench::Results& results = measured.results;
+  QD_RETURN_IF_ERROR(CheckInputsStay(common.daemons, flags, {}));
   if (!flags.merge.empty()) {
     QD_ASSIGN_OR_RETURN(results, ReadMerged(flags.merge));
   }
@@ -196,13 +196,13 @@ absl::Status SweepAndReport(const CommonFlags& common, const BenchFlags& flags) 
   if (!flags.history.empty()) {
     QD_ASSIGN_OR_RETURN(history,
                         About("--history", bench::History::Open(flags.history, results.runs)));
+    QD_RETURN_IF_ERROR(CheckInputsStay(common.daemons, flags, history->earlier()));
     QD_ASSIGN_OR_RETURN(past, About("--history", history->Read()));
   }
   if (!flags.baseline.empty()) {
     QD_ASSIGN_OR_RETURN(given, About("--baseline", bench::ReadResults(flags.baseline)));
   }
   const bench::Results& baseline = flags.baseline.empty() ? past : given;
-  QD_RETURN_IF_ERROR(CheckInputsStay(common.daemons, flags, history));
   QD_RETURN_IF_ERROR(PrepareFolders(flags));
 
   std::ostream& table = common.json ? std::cerr : std::cout;

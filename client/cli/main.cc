@@ -120,7 +120,7 @@ class CommandLine {
   void AddReconnect(CLI::App& command) {
     command
         .add_option("--reconnect-seconds", common_.daemons.reconnect_seconds,
-                    "How long a job waits once every --server is out of reach")
+                    "How long a job that runs here waits once every --server is out of reach")
         ->envname("QUANTD_RECONNECT_SECONDS")
         ->check(CLI::Range(0, 1 << 20).description(""))
         ->capture_default_str()

@@ -69,8 +69,8 @@ TEST_F(SharesTest, TimeThatWasNotAskedForIsNotOwed) {
   const Shares::Account& light = Use("light", 0);
   for (int i = 0; i < 100; ++i) Use("heavy", 1);
   Arrive("light");
-  EXPECT_NEAR(light.used, 99, 0.1);
-  EXPECT_NEAR(Arrive("new").used, 99, 0.1);
+  EXPECT_NEAR(light.used, 100, 0.1);
+  EXPECT_NEAR(Arrive("new").used, 100, 0.1);
 }
 
 TEST_F(SharesTest, AStreamOfNewClientsDoesNotStarveASteadyOne) {

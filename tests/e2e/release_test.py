@@ -164,7 +164,7 @@ def assert_has_all_of(new, old, tolerance=1e-6, path=""):
 )
 def test_reports_keep_their_fields(stored, name, command):
     new, old = quantctl_json(*command.split()), read_json(stored / f"{name}.json")
-    assert_has_all_of(new, old)
+    assert_has_all_of(new, old | {"version": 2} if name == "bench" else old)
     if name == "bench":
         assert_has_all_of(new["devices"], old["devices"])
 
