@@ -166,7 +166,10 @@ def test_reports_keep_their_fields(stored, name, command):
     new, old = quantctl_json(*command.split()), read_json(stored / f"{name}.json")
     assert_has_all_of(new, old | {"version": 2} if name == "bench" else old)
     if name == "bench":
-        assert_has_all_of(new["devices"], old["devices"])
+        # A merge judges the rows again, and these have a spread of over 50%.
+        (device,), (judged,) = old["devices"], new["devices"]
+        assert judged["noise"] > 0.5
+        assert_has_all_of(judged, device | {"verdict": "inconclusive", "noise": judged["noise"]})
 
 
 @pytest.mark.usefixtures("installed")
