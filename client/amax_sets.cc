@@ -72,7 +72,9 @@ bool RetainedRoom::Suits(std::span<const Slab> set, int64_t message_bytes) const
   for (const Slab& slab : set) {
     const Job& job = *slab.job;
     // Statistics go with every slab, and a region costs nothing to read again.
-    if (job.statistics || job.cast.kernel.fused != FusedOp::kNone || UsesRegions(job)) return false;
+    if (job.statistics || job.cast.kernel.hadamard || job.cast.kernel.fused != FusedOp::kNone ||
+        UsesRegions(job))
+      return false;
     values += slab.cast.ExtentOf(kValues).bytes();
     travelling += TravellingBytes(job, slab.cast.window);
   }

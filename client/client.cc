@@ -38,7 +38,7 @@ enum class Route : uint8_t { kMessages, kFiles, kRegions };
 
 Route RouteOf(const Job& job) {
   Route route = job.source ? RouteOf(*job.source) : Route::kRegions;
-  for (const Part part : {kValues, kData, kResidual, kSum, kWide}) {
+  for (const Part part : {kValues, kData, kResidual, kGradient, kSum, kWide}) {
     const Place& place = job.places[part];
     if (!job.cast.Uses(part) || std::holds_alternative<std::monostate>(place.where) ||
         std::holds_alternative<InRegion>(place.where))
@@ -64,15 +64,17 @@ void ChooseWhoTransposes(Job& job) {
 }
 
 bool IsLocal(const Slab& slab) {
-  return slab.cast.kernel.op == Op::kAmax && !slab.job->source &&
+  return slab.cast.kernel.op == Op::kAmax && !slab.job->source && !slab.cast.kernel.hadamard &&
          slab.cast.kernel.fused == FusedOp::kNone && Travels(slab.job->places[kValues]);
 }
 
 int64_t PackedBytes(const Slab& slab) {
   if (RouteOf(*slab.job) == Route::kRegions) return 0;
+  const FusedInfo& op = InfoOf(slab.cast.kernel.fused);
+  const int64_t values = slab.cast.ExtentOf(kValues).bytes();
   return slab.cast.ExtentOf(kStatistics).bytes() +
-         slab.cast.ExtentOf(kValues).bytes() *
-             (IsNorm(slab.cast.kernel.fused) ? kFusedBytesFactor : 1);
+         (op.id == FusedOp::kNone ? values
+                                  : values / op.value_runs * op.result_runs * kFusedBytesFactor);
 }
 
 absl::Status CheckPlaces(const Job& job) {
@@ -94,8 +96,10 @@ absl::Status CheckPlaces(const Job& job) {
 absl::Status CheckJob(const Job& job) {
   if (!job.cast.window.whole()) return Invalid("a job casts a whole tensor");
   QD_RETURN_IF_ERROR(job.cast.Check());
-  if (job.cast.Uses(kGlobalScale) || job.cast.Uses(kRowCounts))
-    return Invalid("only the in-process library reads a global scale or row counts from memory");
+  for (const Part part : {kGlobalScale, kRowCounts, kAmax, kSeed}) {
+    if (job.cast.Uses(part))
+      return Invalid("only the in-process library has ", NameOf(part), " in memory");
+  }
   if (job.cast.kernel.fused != FusedOp::kNone &&
       (job.source || job.places[kValues].transposed_rows != 0))
     return Invalid("a fused op takes plain values");
@@ -247,8 +251,12 @@ absl::Status Client::SupplyAmaxes(std::span<Slab> slabs, const Progress& progres
   QD_RETURN_IF_ERROR(Run(passes, progress ? uncounted : nullptr));
   for (size_t i = 0; i < passes.size(); ++i) {
     for (Slab& slab : waiting[i]) {
-      std::optional<float>& amax = slab.cast.options.amax;
-      amax = FloatFrom(std::max(BitsOf(amax.value_or(0)), BitsOf(passes[i].amax)));
+      const auto raise = [](std::optional<float>& amax, float found) {
+        amax = FloatFrom(std::max(BitsOf(amax.value_or(0)), BitsOf(found)));
+      };
+      raise(slab.cast.options.amax, passes[i].amax);
+      if (slab.cast.kernel.hadamard)
+        raise(slab.cast.options.transposed_amax, passes[i].transposed_amax);
       slab.amax_set = 0;
     }
   }
@@ -331,11 +339,14 @@ absl::Status Client::Run(std::span<Job> jobs, const Progress& progress) const {
   }));
   if (interruption != nullptr) QD_RETURN_IF_ERROR(interruption->status());
 
-  for (Job& job : jobs) job.amax = 0, job.nonfinite = false, job.error = {};
+  for (Job& job : jobs) job.amax = job.transposed_amax = 0, job.nonfinite = false, job.error = {};
   for (const Slab& slab : slabs) {
     Job& job = *slab.job;
     job.amax = FloatFrom(std::max(BitsOf(job.amax), slab.result.amax));
+    job.transposed_amax =
+        FloatFrom(std::max(BitsOf(job.transposed_amax), slab.result.transposed_amax));
     job.global_scale = slab.result.global_scale;
+    job.transposed_global_scale = slab.result.transposed_global_scale;
     job.nonfinite |= slab.result.nonfinite;
     job.error += slab.result.error;
   }

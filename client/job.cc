@@ -41,7 +41,7 @@ Job Job::AmaxPass() const {
            .refuse_nonfinite = refuse_nonfinite};
   // An amax is the same in any order, so whole matrices are read as they lie.
   const int64_t run = places[kValues].transposed_rows;
-  if (run != 0 && cast.window.rows % run == 0) {
+  if (run != 0 && cast.window.rows % run == 0 && !cast.kernel.hadamard) {
     pass.places[kValues].transposed_rows = 0;
     pass.cast.window = Window::Whole(cast.window.rows / run * cast.window.columns, run);
   }

@@ -87,6 +87,9 @@ struct Job {
   std::shared_ptr<const InputStatistics> statistics;
   // Jobs of one run that have the same name here, and need an amax, are cast under their largest.
   std::string amax_set;
+  // Results for the transposed copy. They differ from the others with Kernel::hadamard, and the
+  // amax is found only then.
+  float transposed_amax = 0, transposed_global_scale = 0;
 
   // The job that finds this one's amax.
   Job AmaxPass() const;

@@ -123,16 +123,28 @@ absl::Status Slab::FillBuffer(Part part, v1::Buffer& buffer) const {
 
 absl::Status Slab::FillFusedOp(v1::Tensor& tensor) const {
   const FusedOptions& options = cast.options.fused;
-  if (cast.kernel.fused == FusedOp::kSiluMul) {
-    v1::SiluMul& op = *tensor.mutable_silu_mul();
+  const auto gate = [&](v1::SiluMul& op) {
     op.set_limit(options.limit);
     op.set_alpha(options.alpha);
     op.set_beta(options.beta);
+  };
+  switch (cast.kernel.fused) {
+    case FusedOp::kNone:
+      return absl::OkStatus();
+    case FusedOp::kSiluMul:
+      gate(*tensor.mutable_silu_mul());
+      return absl::OkStatus();
+    case FusedOp::kSiluMulBackward:
+      gate(*tensor.mutable_silu_mul_backward()->mutable_forward());
+      return FillBuffer(kGradient, *tensor.mutable_silu_mul_backward()->mutable_gradient());
+    case FusedOp::kRmsNorm:
+    case FusedOp::kAddRmsNorm:
+      break;
   }
-  if (!IsNorm(cast.kernel.fused)) return absl::OkStatus();
   v1::RmsNorm& op = *tensor.mutable_rms_norm();
   op.set_epsilon(options.epsilon);
   op.set_weight_plus_one(options.weight_plus_one);
+  op.set_f32_weight(options.f32_weight);
   if (cast.Uses(kResidual)) QD_RETURN_IF_ERROR(FillBuffer(kResidual, *op.mutable_residual()));
   return FillBuffer(kWeight, *op.mutable_weight());
 }
@@ -171,6 +183,8 @@ absl::Status Slab::Fill(v1::QuantizeItem& item) const {
   item.set_orientation(ToWire(cast.kernel.orientation));
   if (options.amax) item.set_amax(*options.amax);
   item.set_amax_set(amax_set);
+  item.set_hadamard(cast.kernel.hadamard);
+  if (options.transposed_amax) item.set_transposed_amax(*options.transposed_amax);
   if (options.global_scale) item.set_global_scale(*options.global_scale);
   if (options.amax_cap) item.set_amax_cap(*options.amax_cap);
   if (options.stochastic_seed) item.set_stochastic_seed(*options.stochastic_seed);
@@ -206,21 +220,26 @@ absl::Status Slab::Fill(v1::DequantizeItem& item) const {
   return FillInput(*item.mutable_input());
 }
 
-absl::Status Slab::Fill(v1::AmaxItem& item) const { return FillInput(*item.mutable_input()); }
+absl::Status Slab::Fill(v1::AmaxItem& item) const {
+  item.set_hadamard(cast.kernel.hadamard);
+  return FillInput(*item.mutable_input());
+}
 
 absl::Status Slab::Take(const v1::QuantizeResult& reply) {
   const v1::ErrorSums& sums = reply.error_sums();
   result = {.amax = BitsOf(reply.amax()),
             .global_scale = reply.global_scale(),
+            .transposed_global_scale = reply.transposed_global_scale(),
             .nonfinite = reply.nonfinite(),
             .error = {sums.signal(), sums.noise(), sums.worst()}};
   QD_RETURN_IF_ERROR(Write(kData, reply.data()));
-  // Every window of an fp8-tensor has the one scale, and the first writes it.
-  if (!cast.kernel.format.is<Fp8Tensor>() || cast.window.row + cast.window.column == 0)
-    QD_RETURN_IF_ERROR(Write(kScale, reply.scale()));
   QD_RETURN_IF_ERROR(Write(kSum, reply.sum()));
   QD_RETURN_IF_ERROR(Write(kWide, reply.wide()));
   QD_RETURN_IF_ERROR(Write(kTransposedData, reply.transposed_data()));
+  // Every window of an fp8-tensor has the one scale, and the first writes it.
+  if (cast.kernel.format.is<Fp8Tensor>() && cast.window.row + cast.window.column != 0)
+    return absl::OkStatus();
+  QD_RETURN_IF_ERROR(Write(kScale, reply.scale()));
   return Write(kTransposedScale, reply.transposed_scale());
 }
 
@@ -232,6 +251,7 @@ absl::Status Slab::Take(const v1::DequantizeResult& reply) {
 
 absl::Status Slab::Take(const v1::AmaxResult& reply) {
   result.amax = BitsOf(reply.amax());
+  result.transposed_amax = BitsOf(reply.transposed_amax());
   result.nonfinite = !IsFinite(result.amax);
   return absl::OkStatus();
 }

@@ -15,8 +15,8 @@ v1::ScaleLayout ToWire(ScaleLayout layout);
 
 // What a slab adds to its job's results.
 struct SlabResult {
-  uint32_t amax = 0;
-  float global_scale = 0;
+  uint32_t amax = 0, transposed_amax = 0;
+  float global_scale = 0, transposed_global_scale = 0;
   bool nonfinite = false;
   CastError error;
 };

@@ -7,9 +7,11 @@
 
 #ifdef __CUDACC__
 #define QD_SHARED __host__ __device__ __forceinline__
+#define QD_IN_KERNEL __device__ __forceinline__
 #define QD_UNROLL _Pragma("unroll")
 #else
 #define QD_SHARED inline __attribute__((always_inline))
+#define QD_IN_KERNEL inline
 #define QD_UNROLL
 #endif
 
@@ -39,6 +41,8 @@ QD_SHARED float FloatFrom(uint32_t bits) {
 // Magnitudes travel as F32 bits: integers order them as floats do, with NaN on top.
 QD_SHARED uint32_t MagnitudeBits(float x) { return BitsOf(x) & kMagnitudeMask; }
 QD_SHARED bool IsFinite(uint32_t magnitude) { return magnitude < kInfinityBits; }
+
+inline constexpr float kLargestFloat = 0x1.fffffep127F;
 
 // For exponents from -126 to 127.
 QD_SHARED float PowerOfTwo(int exponent) {

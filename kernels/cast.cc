@@ -6,7 +6,19 @@ namespace quantd {
 namespace {
 
 // How a part's size follows from the window's.
-enum class Sizing : uint8_t { kValues, kCodes, kScales, kWide, kOneRow, kFactors, kWordOfExpert };
+enum class Sizing : uint8_t {
+  kValues,
+  kCodes,
+  kScales,
+  kWide,
+  kGradient,
+  kWordOfExpert,
+  // The experts share these.
+  kWeight,
+  kFactors,
+  kAmaxes,
+  kSeed,
+};
 
 struct PartInfo {
   std::string_view name;
@@ -23,7 +35,7 @@ bool Casts(const Cast& cast, Orientation way) {
 }
 bool Rowwise(const Cast& cast) { return Casts(cast, Orientation::kRowwise); }
 bool Transposed(const Cast& cast) { return Casts(cast, Orientation::kTransposed); }
-bool Adds(const Cast& cast) { return cast.kernel.fused == FusedOp::kAddRmsNorm; }
+bool Adds(const Cast& cast) { return InfoOf(cast.kernel.fused).adds; }
 
 constexpr PerPart<PartInfo> kPartInfo = {{
     {"values", Sizing::kValues, false, false, [](const Cast&) { return true; }},
@@ -33,8 +45,8 @@ constexpr PerPart<PartInfo> kPartInfo = {{
     {"transposed_data", Sizing::kCodes, true, true, Transposed},
     {"transposed_scale", Sizing::kScales, true, true, Transposed},
     {"residual", Sizing::kWide, false, false, Adds},
-    {"weight", Sizing::kOneRow, false, false,
-     [](const Cast& cast) { return IsNorm(cast.kernel.fused); }},
+    {"weight", Sizing::kWeight, false, false,
+     [](const Cast& cast) { return InfoOf(cast.kernel.fused).normalizes; }},
     {"sum", Sizing::kWide, true, false,
      [](const Cast& cast) { return Rowwise(cast) && Adds(cast); }},
     {"wide", Sizing::kWide, true, false,
@@ -43,6 +55,12 @@ constexpr PerPart<PartInfo> kPartInfo = {{
      [](const Cast& cast) { return cast.options.global_scale_in_memory; }},
     {"row_counts", Sizing::kWordOfExpert, false, false,
      [](const Cast& cast) { return cast.options.experts > 0; }},
+    {"gradient", Sizing::kGradient, false, false,
+     [](const Cast& cast) { return InfoOf(cast.kernel.fused).gradient_runs > 0; }},
+    {"amax", Sizing::kAmaxes, false, false,
+     [](const Cast& cast) { return cast.options.amax_in_memory; }},
+    {"seed", Sizing::kSeed, false, false,
+     [](const Cast& cast) { return cast.options.seed_in_memory; }},
     {"statistics", Sizing::kFactors, false, false,
      [](const Cast& cast) { return cast.kernel.calibrated; }},
 }};
@@ -69,9 +87,12 @@ Extent Measure(const Cast& cast, Part part, int64_t rows, int64_t columns) {
   const FormatInfo& format = cast.kernel.format.info();
   if (kPartInfo[part].transposed) std::swap(rows, columns);
   const int64_t row_bytes = columns * SizeOf(cast.kernel.dtype);
+  const FusedInfo& op = InfoOf(cast.kernel.fused);
   switch (kPartInfo[part].sizing) {
     case Sizing::kValues:
-      return {rows, row_bytes * (cast.kernel.fused == FusedOp::kSiluMul ? 2 : 1)};
+      return {rows, row_bytes / op.result_runs * op.value_runs};
+    case Sizing::kGradient:
+      return {rows, row_bytes / op.result_runs * op.gradient_runs};
     case Sizing::kCodes:
       return {rows, format.inline_scales
                         ? Regions(columns, format.region_columns) * kInlineGroupBytes
@@ -80,8 +101,12 @@ Extent Measure(const Cast& cast, Part part, int64_t rows, int64_t columns) {
       return MeasureScales(cast, rows, columns);
     case Sizing::kWide:
       return {rows, row_bytes};
-    case Sizing::kOneRow:
-      return {1, row_bytes};
+    case Sizing::kWeight:
+      return {1, cast.options.fused.f32_weight ? columns * SizeOf(DType::kF32) : row_bytes};
+    case Sizing::kAmaxes:
+      return {1, cast.kernel.hadamard ? 8 : 4};
+    case Sizing::kSeed:
+      return {1, 8};
     case Sizing::kFactors:
       return {1, columns * int64_t{sizeof(ColumnFactors)}};
     case Sizing::kWordOfExpert:
@@ -97,22 +122,24 @@ std::string_view NameOf(Part part) { return kPartInfo[part].name; }
 bool Cast::Uses(Part part) const { return kPartInfo[part].used(*this); }
 
 bool Cast::Writes(Part part) const {
+  if (kernel.op == Op::kAmax) return Uses(part) && part == kAmax;
   return Uses(part) && (kernel.op == Op::kDequantize ? part == kValues : kPartInfo[part].output);
 }
 
 Extent Cast::ExtentOf(Part part) const {
   if (!Uses(part)) return {};
   Extent extent = Measure(*this, part, window.rows, window.columns);
-  if (part != kWeight) extent.rows *= std::max<int64_t>(options.experts, 1);
+  if (kPartInfo[part].sizing < Sizing::kWeight)
+    extent.rows *= std::max<int64_t>(options.experts, 1);
   return extent;
 }
 
 Extent Cast::OriginOf(Part part) const {
-  if (part == kWeight || part == kStatistics || kPartInfo[part].sizing == Sizing::kWordOfExpert)
-    return {};
+  if (kPartInfo[part].sizing >= Sizing::kWordOfExpert) return {};
   Extent origin = Measure(*this, part, window.row, window.column);
-  if (part == kScale && kernel.format->region_rows == kWhole) origin.rows = 0;
-  if (part == kScale && kernel.format->region_columns == kWhole) origin.row_bytes = 0;
+  const bool scales = kPartInfo[part].sizing == Sizing::kScales;
+  if (scales && kernel.format->region_rows == kWhole) origin.rows = 0;
+  if (scales && kernel.format->region_columns == kWhole) origin.row_bytes = 0;
   return origin;
 }
 
@@ -153,11 +180,13 @@ PerPart<Plane> Cast::PlanesWithin(const PerPart<Plane>& whole) const {
 Cast::Alignment Cast::WindowAlignment() const {
   const FormatInfo& format = kernel.format.info();
   const int64_t cut = kernel.fused == FusedOp::kNone && !kernel.calibrated ? 1 : 0;
-  if (kernel.op == Op::kAmax || format.region_rows == kWhole) return {1, cut};
+  if (kernel.op == Op::kAmax) return {kernel.hadamard ? kChunk : 1, cut};
+  if (format.region_rows == kWhole) return {1, cut};
   if (format.region_columns == kWhole) return {1, kernel.op == Op::kQuantize ? 0 : 1};
   const ScaleLayout layout = options.scale_layout;
   int64_t down = layout == ScaleLayout::kSwizzled ? kSwizzleRows : kColumnRows;
   if (layout == ScaleLayout::kPlain) down = format.region_rows;
+  if (kernel.op == Op::kQuantize) down = std::max<int64_t>(down, format.block_rows);
   const bool fours = layout == ScaleLayout::kSwizzled || layout == ScaleLayout::kPackedE8m0;
   const int64_t across = cut * format.region_columns * (fours ? 4 : 1);
   if (kernel.orientation == Orientation::kRowwise) return {down, across};
@@ -167,7 +196,7 @@ Cast::Alignment Cast::WindowAlignment() const {
 
 bool Cast::NeedsAmaxPass() const {
   return kernel.op == Op::kQuantize && kernel.format->uses_tensor_amax && !options.amax &&
-         !options.global_scale && !options.global_scale_in_memory;
+         !options.amax_in_memory && !options.global_scale && !options.global_scale_in_memory;
 }
 
 Task Cast::MakeTask(const PerPart<Plane>& planes, TaskResult* result) const {
@@ -183,6 +212,9 @@ Task Cast::MakeTask(const PerPart<Plane>& planes, TaskResult* result) const {
       .wide = planes[kWide],
       .global_scale = planes[kGlobalScale],
       .row_counts = planes[kRowCounts],
+      .gradient = planes[kGradient],
+      .amax = planes[kAmax],
+      .seed_in_memory = planes[kSeed],
       .statistics = planes[kStatistics],
       .experts = std::max<int64_t>(options.experts, 1),
       .result = result,
@@ -190,9 +222,10 @@ Task Cast::MakeTask(const PerPart<Plane>& planes, TaskResult* result) const {
       .context = {.rule = kernel.format.rule,
                   .rounding = options.scale_rounding,
                   .global_divides = options.global_scale_divides},
-      .amax_in_result = NeedsAmaxPass(),
+      .transposed_amax = MagnitudeBits(options.transposed_amax.value_or(0)),
+      .hadamard = kernel.hadamard,
       .layout = options.scale_layout,
-      .stochastic = options.stochastic_seed.has_value(),
+      .stochastic = options.stochastic_seed || options.seed_in_memory,
       .seed = options.stochastic_seed.value_or(0),
       .first_index = static_cast<uint64_t>(window.row * window.total_columns + window.column),
       .index_pitch = static_cast<uint64_t>(window.total_columns),
@@ -204,15 +237,23 @@ Task Cast::MakeTask(const PerPart<Plane>& planes, TaskResult* result) const {
   if (task.layout == ScaleLayout::kPackedE8m0) task.context.rounding = ScaleRounding::kPowerOfTwo;
   if (options.normal_scales) task.context.least_code = TwoLevelScale::kLeastNormalCode;
   if (options.amax_cap) task.context.amax_cap = *options.amax_cap;
-  if (options.amax) task.context.tensor_amax = MagnitudeBits(*options.amax);
-  task.context.SetGlobal(GlobalScale({}));
+  if (NeedsAmaxPass() || (kernel.op == Op::kAmax && !Uses(kAmax)))
+    task.amax.bytes = reinterpret_cast<uint8_t*>(result);
+  task.context.tensor_amax = MagnitudeBits(options.amax.value_or(0));
+  const auto set_global = [&]<class Scale>(Scale) {
+    options.global_scale ? Scale::SetGlobal(*options.global_scale, task.context)
+                         : Scale::SetAmax(task.context.tensor_amax, task.context);
+  };
+  kernel.format.rule == Rule::kTraining ? set_global(TrainingScale{}) : set_global(TwoLevelScale{});
   return task;
 }
 
-float Cast::GlobalScale(const TaskResult& result) const {
+float Cast::GlobalScale(const TaskResult& result, bool transposed) const {
   if (options.global_scale) return *options.global_scale;
-  return GlobalScaleFor(options.amax ? MagnitudeBits(*options.amax) : result.amax,
-                        kernel.format.rule);
+  const bool own = transposed && kernel.hadamard;
+  const std::optional<float> given = own ? options.transposed_amax : options.amax;
+  const uint32_t found = own ? result.transposed_amax : result.amax;
+  return GlobalScaleFor(given ? MagnitudeBits(*given) : found, kernel.format.rule);
 }
 
 std::vector<Window> SliceWindow(const Window& whole, Cast::Alignment step, int64_t max_elements) {

@@ -61,6 +61,12 @@ struct CastOptions {
   // If it is not zero, the window is the most that one of this many experts has. The parts hold
   // theirs one after another, and kRowCounts has an int32 for each. No other row is touched.
   int64_t experts = 0;
+  // With Kernel::hadamard and `amax`: the largest magnitude after the transform.
+  std::optional<float> transposed_amax;
+  // The amax is the part kAmax, which an amax pass writes: an F32, or two with Kernel::hadamard.
+  bool amax_in_memory = false;
+  // Elements round stochastically, and the seed is the part kSeed: 64 bits.
+  bool seed_in_memory = false;
 };
 
 // The buffers that a cast can have.
@@ -76,11 +82,15 @@ enum Part : uint8_t {
   kWide,
   kGlobalScale,
   kRowCounts,
+  kGradient,
+  kAmax,
+  kSeed,
   kStatistics,
 };
 inline constexpr std::array kParts = {
-    kValues, kData, kScale, kTransposedData, kTransposedScale, kResidual,
-    kWeight, kSum,  kWide,  kGlobalScale,    kRowCounts,       kStatistics};
+    kValues,    kData,     kScale, kTransposedData, kTransposedScale,
+    kResidual,  kWeight,   kSum,   kWide,           kGlobalScale,
+    kRowCounts, kGradient, kAmax,  kSeed,           kStatistics};
 std::string_view NameOf(Part part);
 
 template <class T>
@@ -124,14 +134,15 @@ struct Cast {
   // Whether a launch of AmaxKernel() must run the same task first.
   bool NeedsAmaxPass() const;
   Kernel AmaxKernel() const {
-    return {.op = Op::kAmax, .dtype = kernel.dtype, .fused = kernel.fused};
+    return {
+        .op = Op::kAmax, .dtype = kernel.dtype, .fused = kernel.fused, .hadamard = kernel.hadamard};
   }
   // The pass itself, as a cast of its own.
   Cast AmaxPass() const { return {AmaxKernel(), window, {.fused = options.fused}}; }
 
   Task MakeTask(const PerPart<Plane>& planes, TaskResult* result) const;
-  // The global scale that an nvfp4 quantize used.
-  float GlobalScale(const TaskResult& result) const;
+  // The global scale that an nvfp4 quantize used, for one of its outputs.
+  float GlobalScale(const TaskResult& result, bool transposed = false) const;
 };
 
 // Cuts `whole` into windows of about `max_elements`, in row-major order. Whole rows are

@@ -25,7 +25,8 @@ constexpr int64_t kResultBytes = 256, kProbeBytes = 1 << 20;
 // Each row has its own binades, and every value has at most five significant bits, so that every
 // type meets ties. F32 takes the BF16 values.
 std::vector<uint8_t> ProbeValues(const Cast& cast, bool nonfinite, Part part = kValues) {
-  const DType dtype = cast.kernel.dtype;
+  const DType dtype =
+      part == kWeight && cast.options.fused.f32_weight ? DType::kF32 : cast.kernel.dtype;
   const int mantissa_bits = dtype == DType::kF16 ? 10 : 7;
   const int infinity = dtype == DType::kF16 ? 0x7C00 : 0x7F80;
   const int exponents = infinity >> mantissa_bits;
@@ -59,10 +60,10 @@ std::vector<ColumnFactors> ProbeFactors(const Cast& cast) {
 std::vector<uint8_t> ProbeImage(const Cast& cast, bool nonfinite, bool every_gate) {
   std::vector<uint8_t> bytes(cast.DenseBytes(), 0xA5);
   const PerPart<Plane> planes = cast.DensePlanes(bytes.data());
-  for (const Part part : {kValues, kResidual, kWeight}) {
+  for (const Part part : {kValues, kResidual, kWeight, kGradient}) {
     std::vector<uint8_t> values = ProbeValues(cast, nonfinite, part);
     if (part != kValues)
-      std::rotate(values.begin(), values.begin() + (values.empty() ? 0 : 6), values.end());
+      std::rotate(values.begin(), values.begin() + (values.empty() ? 0 : 12), values.end());
     std::ranges::copy(values, planes[part].bytes);
   }
   if (cast.kernel.calibrated) {
@@ -72,7 +73,7 @@ std::vector<uint8_t> ProbeImage(const Cast& cast, bool nonfinite, bool every_gat
   for (int64_t i = 0; every_gate && i < 1 << 16; ++i) {
     const std::array<uint16_t, 2> gate_and_up = {static_cast<uint16_t>(i), 0x3F80};
     for (const int64_t half : {0, 1}) {
-      const int64_t columns = cast.window.columns;
+      const int64_t columns = cast.ExtentOf(kValues).row_bytes / 4;
       std::memcpy(planes[kValues].At(i / columns, 2 * (half * columns + i % columns)),
                   &gate_and_up[half], 2);
     }
@@ -125,11 +126,12 @@ struct CrossCheck::Probe {
   bool nonfinite = false;
   // A cap and a rounded scale for FP8, and a global scale that divides.
   bool rare_options = false;
-  // Rules share their kernels, so most probes take a format's first alone.
+  // Most probes take only the rules that have kernels of their own.
   bool every_rule = false;
   int experts = 0;
-  // SiLU-mul's gates are all the BF16 values.
+  // SiLU-mul's gates are all the values of their type.
   bool every_gate = false;
+  bool f32_weight = false;
 };
 
 absl::StatusOr<CrossCheck> CrossCheck::Create(Device& device) {
@@ -187,14 +189,18 @@ absl::Status CrossCheck::Compare(const Cast& cast, const PerPart<Plane>& planes,
   // The windows take the device's amax on trust; their own amaxes then check it.
   Cast piece = cast;
   if (cast.NeedsAmaxPass()) piece.options.amax = FloatFrom(found.amax);
+  if (cast.NeedsAmaxPass() && cast.kernel.hadamard)
+    piece.options.transposed_amax = FloatFrom(found.transposed_amax);
   TaskResult expected{};
   absl::Status status;
   for (const Window& window : SliceWindow(cast.window, cast.WindowAlignment(), kWindowElements)) {
     piece.window = window;
     if (status.ok()) status = CompareWindow(piece, piece.PlanesWithin(planes), expected);
   }
-  if (status.ok() && (found.nonfinite != expected.nonfinite ||
-                      (cast.NeedsAmaxPass() && found.amax != expected.amax))) {
+  if (status.ok() &&
+      (found.nonfinite != expected.nonfinite ||
+       (cast.NeedsAmaxPass() &&
+        (found.amax != expected.amax || found.transposed_amax != expected.transposed_amax)))) {
     status = absl::InternalError("the amax or the NaN flag differs");
   }
   return About(absl::StrCat(NameOf(cast.kernel.op), " ", NameOf(cast.kernel.format), " (",
@@ -245,6 +251,13 @@ absl::Status CrossCheck::CompareCasts(Format format, DType dtype, const Probe& p
     cast.kernel.orientation = orientation;
     QD_RETURN_IF_ERROR(RunAndCompare(cast, probe, memory));
   }
+  if (format == FormatOf<NvFp4Training>()) {
+    Cast transformed = cast;
+    transformed.kernel.orientation = Orientation::kBoth;
+    transformed.kernel.hadamard = true;
+    transformed.options.transposed_amax = cast.options.amax;
+    QD_RETURN_IF_ERROR(About("hadamard", RunAndCompare(transformed, probe, memory)));
+  }
   if (probe.stochastic) return absl::OkStatus();
   cast.kernel.op = Op::kDequantize;
   cast.options = {.scale_layout = probe.layout};
@@ -255,45 +268,52 @@ absl::Status CrossCheck::CompareCasts(Format format, DType dtype, const Probe& p
   return RunAndCompare(cast, probe, memory);
 }
 
-absl::Status CrossCheck::CompareFusedCasts(Format format, const Probe& probe, uint8_t* memory) {
-  Cast cast{{Op::kQuantize, format},
+absl::Status CrossCheck::CompareFusedCasts(Format format, DType dtype, const Probe& probe,
+                                           uint8_t* memory) {
+  Cast cast{{Op::kQuantize, format, dtype},
             Window::Whole(probe.rows, probe.columns),
             {.scale_layout = probe.layout, .experts = probe.experts}};
   cast.options.global_scale_in_memory = format->has_global_scale && probe.experts > 0;
   if (probe.experts > 0) QD_RETURN_IF_ERROR(RunAndCompare(cast, probe, memory));
   if (probe.nonfinite && format->has_global_scale) cast.options.amax = 2;
   if (probe.rare_options) cast.options.fused = {1.5F, 1.702F, 1, 1e-5F, true};
+  cast.options.fused.f32_weight = probe.f32_weight;
   cast.options.wide_output = probe.rare_options || probe.every_gate;
   for (const FusedOp op : kFusedOps) {
+    if (InfoOf(op).normalizes ? probe.every_gate : probe.f32_weight) continue;
     cast.kernel.fused = op;
-    if (op == FusedOp::kSiluMul || !probe.every_gate)
-      QD_RETURN_IF_ERROR(About(NameOf(op), RunAndCompare(cast, probe, memory)));
+    if (probe.every_gate)
+      cast.window = Window::Whole(probe.rows, probe.columns * InfoOf(op).result_runs);
+    QD_RETURN_IF_ERROR(About(NameOf(op), RunAndCompare(cast, probe, memory)));
   }
   if (!probe.every_gate) return absl::OkStatus();
   // The least step from 1, which gives the sigmoid every value too.
   cast.kernel.fused = FusedOp::kSiluMul;
+  cast.window = Window::Whole(probe.rows, probe.columns);
   cast.options.fused.alpha = std::nextafter(1.0F, 2.0F);
   return About("the sigmoid", RunAndCompare(cast, probe, memory));
 }
 
-absl::Status CrossCheck::CompareEveryFusedKernel(uint8_t* memory) {
-  for (const Format format : DefaultFormats()) {
+absl::Status CrossCheck::CompareEveryFusedKernel(DType dtype, uint8_t* memory) {
+  for (const Format format : FormatsWithKernels()) {
     for (const ScaleLayout layout : kScaleLayouts) {
       if (!format->fuses || !format->Has(layout)) continue;
-      for (Probe probe : {Probe{.rows = 6, .columns = 640},
+      for (Probe probe : {Probe{.rows = 6, .columns = 640}, Probe{.rows = 6, .columns = 1024},
                           Probe{.rows = 6, .tasks = 2, .nonfinite = true, .rare_options = true},
                           Probe{.rows = 6, .columns = kProbeColumns, .shift = 4, .nonfinite = true},
                           Probe{.rows = 2, .columns = 8320, .large = true},
                           Probe{.rows = 6, .columns = 1152, .large = true, .nonfinite = true},
-                          Probe{.experts = 2}}) {
+                          Probe{.rows = 6, .f32_weight = true}, Probe{.experts = 2}}) {
         probe.layout = layout;
-        QD_RETURN_IF_ERROR(CompareFusedCasts(format, probe, memory));
+        // F16 has one form for all sizes.
+        if (dtype == DType::kBf16 || !probe.large)
+          QD_RETURN_IF_ERROR(CompareFusedCasts(format, dtype, probe, memory));
       }
     }
   }
   const Probe every_gate{.rows = 512, .every_gate = true}, long_row{.rows = 1, .columns = 33024};
-  QD_RETURN_IF_ERROR(CompareFusedCasts(FormatOf<MxFp8>(), every_gate, memory));
-  return CompareFusedCasts(FormatOf<Fp8Row>(), long_row, memory);
+  QD_RETURN_IF_ERROR(CompareFusedCasts(FormatOf<MxFp8>(), dtype, every_gate, memory));
+  return CompareFusedCasts(FormatOf<Fp8Row>(), dtype, long_row, memory);
 }
 
 absl::Status CrossCheck::CompareErrorSums(const Kernel& kernel, int tasks, uint8_t* memory) {
@@ -335,6 +355,7 @@ absl::Status CrossCheck::CompareEveryKernel() {
           .columns = kProbeColumns, .tasks = 2, .shift = 4, .nonfinite = true, .every_rule = true},
       Probe{.nonfinite = true},
       Probe{.columns = kProbeColumns, .stochastic = true},
+      Probe{.shift = 4, .stochastic = true},
       Probe{.shift = 4, .rare_options = true},
       Probe{.layout = kSwizzled},
       Probe{.large = true, .layout = kSwizzled},
@@ -348,7 +369,7 @@ absl::Status CrossCheck::CompareEveryKernel() {
   QD_ASSIGN_OR_RETURN(const Memory memory, device_->Allocate(kResultBytes + kProbeBytes));
   for (const DType dtype : kDTypes) {
     for (const Probe& probe : kProbes) {
-      for (const Format format : probe.every_rule ? AllFormats() : DefaultFormats()) {
+      for (const Format format : probe.every_rule ? AllFormats() : FormatsWithKernels()) {
         if (!format->Has(probe.layout)) continue;
         QD_RETURN_IF_ERROR(CompareCasts(format, dtype, probe, memory.data()));
       }
@@ -363,7 +384,8 @@ absl::Status CrossCheck::CompareEveryKernel() {
           CompareErrorSums({Op::kQuantize, FormatOf<Fp8Row>(), dtype}, tasks, memory.data()));
     }
   }
-  return CompareEveryFusedKernel(memory.data());
+  QD_RETURN_IF_ERROR(CompareEveryFusedKernel(DType::kBf16, memory.data()));
+  return CompareEveryFusedKernel(DType::kF16, memory.data());
 }
 
 }  // namespace quantd

@@ -33,8 +33,8 @@ class CrossCheck {
   absl::Status CompareWindow(const Cast& cast, const PerPart<Plane>& planes, TaskResult& expected);
   absl::Status RunAndCompare(const Cast& cast, const Probe& probe, uint8_t* memory);
   absl::Status CompareCasts(Format format, DType dtype, const Probe& probe, uint8_t* memory);
-  absl::Status CompareFusedCasts(Format format, const Probe& probe, uint8_t* memory);
-  absl::Status CompareEveryFusedKernel(uint8_t* memory);
+  absl::Status CompareFusedCasts(Format format, DType dtype, const Probe& probe, uint8_t* memory);
+  absl::Status CompareEveryFusedKernel(DType dtype, uint8_t* memory);
   absl::Status CompareErrorSums(const Kernel& kernel, int tasks, uint8_t* memory);
 
   Device* device_;

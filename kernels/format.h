@@ -41,6 +41,8 @@ using Rules = std::array<Rule, 4>;
 struct FormatDefaults {
   // The rows that share a scale. Each format gives the columns.
   static constexpr int kRegionRows = 1;
+  // The rows that share an amax, though each of them stores the scale.
+  static constexpr int kBlockRows = 1;
   static constexpr Rules kRules = {};
   // Takes any number of columns, and not only whole regions.
   static constexpr bool kRagged = false;
@@ -73,6 +75,7 @@ struct MxFormat : FormatDefaults {
 
 struct Fp8Tensor : Fp8Format<kWhole, kWhole> {
   static constexpr std::string_view kName = "fp8-tensor";
+  static constexpr bool kTransposes = true;
 };
 
 struct Fp8Row : Fp8Format<1, kWhole> {
@@ -117,8 +120,21 @@ struct NvFp4 : FormatDefaults {
   using Element = E2M1;
   using Scale = TwoLevelScale;
   static constexpr int kRegionColumns = 16;
-  static constexpr Rules kRules = {Rule::kAmax, Rule::kSearch, Rule::kSubnormal};
+  static constexpr Rules kRules = {Rule::kAmax, Rule::kSearch, Rule::kSubnormal, Rule::kTraining};
   static constexpr bool kTransposes = true, kFuses = true;
+};
+
+// nvfp4 under its last rule, whose arithmetic has kernels of its own.
+struct NvFp4Training : NvFp4 {
+  using Scale = TrainingScale;
+  static constexpr Rules kRules = {Rule::kTraining};
+};
+
+// Its buffers are nvfp4's. Square blocks make the transposed copy hold the same values.
+struct NvFp4Square : NvFp4Training {
+  static constexpr std::string_view kName = "nvfp4-16x16";
+  static constexpr int kBlockRows = 16;
+  static constexpr bool kFuses = false;
 };
 
 struct Mx4 : FormatDefaults {
@@ -150,13 +166,19 @@ template <class... Types>
 struct TypeList {};
 
 using Formats = TypeList<Fp8Tensor, Fp8Row, Fp8Group, Fp8Block, MxFp8, MxFp8E5m2, MxFp6E2m3,
-                         MxFp6E3m2, MxFp4, NvFp4, Mx4, Int4By128, Int4By32>;
+                         MxFp6E3m2, MxFp4, NvFp4, Mx4, Int4By128, Int4By32, NvFp4Square>;
 
 // The bytes of one `mx4` group: 32 codes, then the scale.
 inline constexpr int kInlineGroupBytes = 17;
 
 template <class F>
-inline constexpr bool kHasGlobalScale = std::is_same_v<typename F::Scale, TwoLevelScale>;
+inline constexpr bool kTrains = std::is_same_v<typename F::Scale, TrainingScale>;
+
+template <class F>
+inline constexpr bool kSearchesBlocks = std::is_same_v<typename F::Scale, TwoLevelScale>;
+
+template <class F>
+inline constexpr bool kHasGlobalScale = kSearchesBlocks<F> || kTrains<F>;
 
 // Whether the cast depends on the largest magnitude of the whole tensor.
 template <class F>
@@ -180,11 +202,14 @@ struct FormatInfo {
   bool uses_tensor_amax;
   bool fuses;
   bool integer;
+  int block_rows;
 
   constexpr bool float_scales() const { return scale_bytes == 4; }
   constexpr bool fp8() const { return float_scales() && !integer; }
   // Whether its codes can be chosen by statistics of a layer's inputs.
-  constexpr bool calibrates() const { return element_bits == 4 && !inline_scales; }
+  constexpr bool calibrates() const {
+    return element_bits == 4 && !inline_scales && block_rows == 1;
+  }
   constexpr bool swizzles() const { return scale_bytes == 1 && !inline_scales; }
   constexpr bool Has(ScaleLayout layout) const {
     const bool groups = name == Fp8Group::kName;
@@ -200,7 +225,7 @@ constexpr std::array<FormatInfo, sizeof...(F)> Describe(TypeList<F...> /*formats
                      F::Element::kMantissaBits, sizeof(typename F::Scale::Stored), F::kRegionRows,
                      F::kRegionColumns, F::kRules, F::kRagged, F::kTransposes, F::kFbgemm,
                      kHasGlobalScale<F>, kUsesTensorAmax<F>, F::kFuses,
-                     kIsInteger<typename F::Element>}...};
+                     kIsInteger<typename F::Element>, F::kBlockRows}...};
 }
 
 inline constexpr auto kFormats = Describe(Formats{});
@@ -242,6 +267,7 @@ constexpr std::optional<Format> FindFormat(std::string_view name) {
 // Calls `visit` with a value of the type of `format`.
 template <class Visitor>
 void VisitFormat(Format format, const Visitor& visit) {
+  if (format == FormatOf<NvFp4Training>()) return visit(NvFp4Training{});
   [&]<class... F>(TypeList<F...>) {
     size_t index = 0;
     ((index++ == format.index ? visit(F{}) : void()), ...);

@@ -42,6 +42,12 @@ std::vector<Format> DefaultFormats() {
   return formats;
 }
 
+std::vector<Format> FormatsWithKernels() {
+  std::vector<Format> formats = DefaultFormats();
+  formats.push_back(FormatOf<NvFp4Training>());
+  return formats;
+}
+
 std::vector<Format> AllFormats() {
   std::vector<Format> formats;
   for (const Format format : DefaultFormats()) {

@@ -22,6 +22,8 @@ std::vector<Format> AllFormats();
 
 // Every format under its default rule.
 std::vector<Format> DefaultFormats();
+// Those, and nvfp4:training. Any other rule shares the kernels of its format's first.
+std::vector<Format> FormatsWithKernels();
 
 // The formats' bare names, for help and error text.
 std::string FormatList();

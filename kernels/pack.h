@@ -81,6 +81,40 @@ QD_SHARED ChunkCodes<E> PackStochastic(const ChunkValues& values, uint64_t seed,
   return codes;
 }
 
+// The training rule's stochastic rounding, for which one call of Philox serves a chunk. A word has
+// 12 bits for each of four elements. They overlap, but no two elements share one of their top 8.
+struct ChunkRandomness {
+  static constexpr int kBits = 12;
+  PhiloxWords words;
+
+  // `first` is the index of the chunk's first element in the whole source tensor.
+  QD_SHARED ChunkRandomness(uint64_t seed, uint64_t first, bool transposed)
+      : words(Philox(seed, first | (transposed ? uint64_t{1} << 63 : 0))) {}
+
+  // Those of elements 2n and 2n + 1, in the two halves.
+  QD_SHARED uint32_t Pair(int n) const {
+    const uint32_t word = n < 4 ? (n < 2 ? words.x : words.y) : (n < 6 ? words.z : words.w);
+    return (n % 2 == 0 ? word : word >> 8 | word << 24) & 0x0FFF0FFF;
+  }
+};
+
+// Places each magnitude between its two codes in steps of 2^-12, adds its random bits, and drops
+// the fraction. The pieces are those of PackE2m1.
+QD_SHARED ChunkCodes<E2M1> PackDithered(const ChunkValues& values, const ChunkRandomness& random) {
+  constexpr float kRounder = 1 << (23 - ChunkRandomness::kBits);
+  ChunkCodes<E2M1> codes{};
+  QD_UNROLL
+  for (int i = 0; i < kChunk; ++i) {
+    const float t = Min(E2M1::kLargest, fabsf(values.at[i]));
+    const uint32_t place =
+        Min3(BitsOf(2 * t + kRounder), BitsOf(t + (kRounder + 2)), BitsOf(t / 2 + (kRounder + 4)));
+    const uint32_t sum = place + (random.Pair(i / 2) >> (i % 2 * 16) & 0xFFFF);
+    const uint32_t code = (sum >> ChunkRandomness::kBits & 7) | (BitsOf(values.at[i]) >> 31 << 3);
+    codes.word[i / 8] |= code << (i % 8 * 4);
+  }
+  return codes;
+}
+
 // Turns a tie into the next F32 away from zero, and moves nothing else across a tie.
 QD_SHARED float BreakTieAway(float x) { return FloatFrom(BitsOf(x) | 1); }
 

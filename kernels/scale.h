@@ -7,6 +7,7 @@
 //   factor, kDivides       elements are multiplied by `factor`, or with kDivides divided by it
 //   Apply(x)               that step
 //   Value(stored, context) what a decoded element is multiplied by
+// One that has a global scale sets it in the context, with SetGlobal(g) or from SetAmax(amax).
 #pragma once
 
 #include <array>
@@ -30,11 +31,13 @@ enum class Rule : uint8_t {
   kAmax,
   kSearch,
   kSubnormal,
+  kTraining,
 };
 
 constexpr std::string_view NameOf(Rule rule) {
-  return std::array{"", "floor", "ceil", "even", "rceil", "nearest", "amax", "search", "subnormal"}
-      [static_cast<size_t>(rule)];
+  return std::array{"",        "floor", "ceil",   "even",      "rceil",
+                    "nearest", "amax",  "search", "subnormal", "training"}[static_cast<size_t>(
+      rule)];
 }
 
 // What an F32 scale is rounded up to before the elements are divided by it.
@@ -55,27 +58,14 @@ struct ScaleContext {
   uint32_t tensor_amax = 0;
   float global = 1;
   float global_reciprocal = 1;
-
-  QD_SHARED void SetGlobal(float g) {
-    global = g;
-    global_reciprocal = IsModerate(BitsOf(g)) ? Reciprocal(g) : 1 / g;
-  }
 };
 
-// Under a smaller global scale, an element's factor would overflow.
+// Under a smaller global scale, an element's factor would overflow. The training rule limits the
+// factor instead.
 inline constexpr float kMinGlobalScale = 0x1p-120F;
 QD_SHARED float MinGlobalScale(Rule rule) {
+  if (rule == Rule::kTraining) return 0x1p-128F;
   return rule == Rule::kSubnormal ? 8 * kMinGlobalScale : kMinGlobalScale;
-}
-
-// The NVFP4 global scale. The search leaves room for block scales above the amax rule's.
-QD_SHARED float GlobalScaleFor(uint32_t tensor_amax, Rule rule) {
-  const float top = rule == Rule::kSearch ? 1536.0F : 2688.0F;
-  if (IsModerate(tensor_amax))
-    return Quotient(FloatFrom(tensor_amax), top, rule == Rule::kSearch ? 1 / 1536.0F : 1 / 2688.0F);
-  if (!IsFinite(tensor_amax)) return FloatFrom(kQuietNanBits);
-  const float g = FloatFrom(tensor_amax) / top;
-  return g < MinGlobalScale(rule) ? 1.0F : g;
 }
 
 QD_SHARED float RoundScaleUp(float scale, ScaleRounding rounding) {
@@ -226,6 +216,21 @@ struct Mx4Exponent {
   }
 };
 
+// An E4M3 code, in its lowest byte, with its value.
+struct BlockScale {
+  uint32_t code;
+  float value;
+
+  // As Encode, from the F32 bits of a magnitude.
+  static QD_SHARED BlockScale Nearest(uint32_t magnitude) {
+    const float clamped = FloatFrom(Min(magnitude, BitsOf(E4M3::kLargest)));
+    const uint32_t binade = Binade<E4M3>(clamped);
+    const float rounder = FloatFrom(binade + (kDroppedBits<E4M3> << 23));
+    const float sum = clamped + rounder;
+    return {BitsOf(sum) + ((binade - kMinNormalBits<E4M3>) >> kDroppedBits<E4M3>), sum - rounder};
+  }
+};
+
 // NVFP4: an E4M3 block scale under an F32 global one. The order of operations is part of the
 // format.
 struct TwoLevelScale {
@@ -239,27 +244,56 @@ struct TwoLevelScale {
   bool finite;
   float factor;
 
+  static QD_SHARED void SetGlobal(float g, ScaleContext& context) {
+    context.global = g;
+    context.global_reciprocal = IsModerate(BitsOf(g)) ? Reciprocal(g) : 1 / g;
+  }
+
+  // The search leaves room for block scales above the amax rule's.
+  static QD_SHARED float GlobalFor(uint32_t amax, Rule rule) {
+    const bool searches = rule == Rule::kSearch;
+    const float top = searches ? 1536.0F : 2688.0F;
+    if (IsModerate(amax))
+      return Quotient(FloatFrom(amax), top, searches ? 1 / 1536.0F : 1 / 2688.0F);
+    if (!IsFinite(amax)) return FloatFrom(kQuietNanBits);
+    const float g = FloatFrom(amax) / top;
+    return g < MinGlobalScale(rule) ? 1.0F : g;
+  }
+
+  static QD_SHARED void SetAmax(uint32_t amax, ScaleContext& context) {
+    SetGlobal(GlobalFor(amax, context.rule), context);
+  }
+
+  // Whether every factor, and an eighth of it, is far from the ends of F32's range.
+  static QD_SHARED bool HasModerateFactors(const ScaleContext& context) {
+    return IsModerate(BitsOf(context.global));
+  }
+
+  // Under a moderate global scale, a quotient that is not moderate is clamped away.
+  struct Quickly {
+    QD_SHARED float operator()(float x, float by, float reciprocal) const {
+      return Quotient(x, by, reciprocal);
+    }
+  };
+
   static QD_SHARED TwoLevelScale For(uint32_t amax, const ScaleContext& context) {
-    // Under a moderate global scale, a quotient that is not moderate is clamped away.
-    if (IsModerate(BitsOf(context.global)))
-      return For(amax, context,
-                 [](float x, float by, float reciprocal) { return Quotient(x, by, reciprocal); });
+    if (HasModerateFactors(context)) return For(amax, context, Quickly{});
     return For(amax, context, [](float x, float by, float /*reciprocal*/) { return x / by; });
+  }
+
+  // The F32 bits of a block's scale before it is rounded.
+  template <class Divide = Quickly>
+  static QD_SHARED uint32_t Ideal(uint32_t amax, const ScaleContext& context, Divide divide = {}) {
+    const float ideal = divide(divide(FloatFrom(amax), E2M1::kLargest, 1 / E2M1::kLargest),
+                               context.global, context.global_reciprocal);
+    return Max(BitsOf(ideal),
+               context.rule == Rule::kSubnormal ? BitsOf(0x1p-9F) : kMinNormalBits<E4M3>);
   }
 
   template <class Divide>
   static QD_SHARED TwoLevelScale For(uint32_t amax, const ScaleContext& context, Divide divide) {
     const bool finite = IsFinite(Max(amax, BitsOf(context.global)));
-    const float ideal = divide(divide(FloatFrom(amax), E2M1::kLargest, 1 / E2M1::kLargest),
-                               context.global, context.global_reciprocal);
-    // As Encode, but for the floor. Integers order these numbers, with NaN on top.
-    const uint32_t least =
-        context.rule == Rule::kSubnormal ? BitsOf(0x1p-9F) : kMinNormalBits<E4M3>;
-    const float clamped = FloatFrom(Min(Max(BitsOf(ideal), least), BitsOf(E4M3::kLargest)));
-    const uint32_t binade = Binade<E4M3>(clamped);
-    const float rounder = FloatFrom(binade + (kDroppedBits<E4M3> << 23));
-    const float sum = clamped + rounder, rounded = sum - rounder;
-    const uint32_t code = BitsOf(sum) + ((binade - kMinNormalBits<E4M3>) >> kDroppedBits<E4M3>);
+    const auto [code, rounded] = BlockScale::Nearest(Ideal(amax, context, divide));
     return {static_cast<Stored>(finite ? code : kE4m3Nan), finite,
             divide(context.global_reciprocal, rounded, Reciprocal(rounded))};
   }
@@ -309,5 +343,66 @@ struct TwoLevelScale {
     return context.global_divides ? scale / context.global : scale * context.global;
   }
 };
+
+// NVFP4 by TransformerEngine's arithmetic. It starts from the reciprocal of the global scale, lets
+// a block's scale fall to zero, and gives a product of -0 the code of +0.
+struct TrainingScale {
+  static constexpr std::string_view kName = TwoLevelScale::kName;
+  using Stored = uint8_t;
+  static constexpr bool kDivides = false;
+  Stored stored;
+  bool finite;
+  float factor;
+
+  static QD_SHARED void SetGlobal(float g, ScaleContext& context) {
+    context.global = g;
+    context.global_reciprocal = Min(1 / g, kLargestFloat);
+  }
+
+  static QD_SHARED void SetAmax(uint32_t amax, ScaleContext& context) {
+    constexpr float kTop = E4M3::kLargest * E2M1::kLargest;
+    context.global_reciprocal = amax == 0 ? 1 : Min(kTop / FloatFrom(amax), kLargestFloat);
+    context.global = IsFinite(amax) ? 1 / context.global_reciprocal : FloatFrom(kQuietNanBits);
+  }
+
+  // Here no product with a 16-bit value may underflow to zero either, which would drop its sign.
+  static QD_SHARED bool HasModerateFactors(const ScaleContext& context) {
+    return BitsOf(context.global) - (67U << 23) < (67U << 23);
+  }
+
+  static QD_SHARED uint32_t Ideal(uint32_t amax, const ScaleContext& context) {
+    return BitsOf(FloatFrom(amax) * (context.global_reciprocal * (1 / E2M1::kLargest)));
+  }
+
+  static QD_SHARED float FactorFor(float scale, const ScaleContext& context) {
+    const float value = scale * context.global;
+    // The reciprocal of zero may come out as a NaN, which fminf passes over.
+    return fminf(HasModerateFactors(context) ? Reciprocal(value) : 1 / value, kLargestFloat);
+  }
+
+  static QD_SHARED TrainingScale For(uint32_t amax, const ScaleContext& context) {
+    const bool finite = IsFinite(Max(amax, BitsOf(context.global)));
+    const auto [code, rounded] = BlockScale::Nearest(Ideal(amax, context));
+    return {static_cast<Stored>(finite ? code : kE4m3Nan), finite, FactorFor(rounded, context)};
+  }
+
+  static QD_SHARED TrainingScale FromCode(uint32_t code, const ScaleContext& context) {
+    return {static_cast<Stored>(code), true, FactorFor(Decode<E4M3>(code), context)};
+  }
+
+  QD_SHARED float Apply(float x) const { return x * factor + 0.0F; }
+
+  static QD_SHARED float Value(Stored stored, const ScaleContext& context) {
+    return TwoLevelScale::Value(stored, context);
+  }
+};
+
+// The NVFP4 global scale of a tensor with this amax.
+inline float GlobalScaleFor(uint32_t amax, Rule rule) {
+  if (rule != Rule::kTraining) return TwoLevelScale::GlobalFor(amax, rule);
+  ScaleContext context;
+  TrainingScale::SetAmax(amax, context);
+  return context.global;
+}
 
 }  // namespace quantd

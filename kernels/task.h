@@ -38,6 +38,9 @@ struct Kernel {
   // For kQuantize and kCompare: the values are a layer's weights, and the task has statistics of
   // that layer's inputs. A format that does not calibrate uses them only to measure its error.
   bool calibrated = false;
+  // For kQuantize: the transposed copy is cast after a Hadamard transform. For kAmax: that copy's
+  // amax is found too.
+  bool hadamard = false;
 
   friend bool operator==(const Kernel&, const Kernel&) = default;
 };
@@ -60,11 +63,13 @@ struct QuantizedPlanes {
 
 // Lives in device memory, and must be zero before a task's first launch.
 struct TaskResult {
-  uint32_t amax;       // F32 bits; set by kAmax
-  uint32_t nonfinite;  // 1 if kQuantize met a NaN or an infinity
-  double signal;       // kCompare: the sum of squares of the values,
-  double noise;        // that of the differences,
-  uint32_t worst;      // and the F32 bits of the largest difference
+  // The first two are laid out as Task::amax has them.
+  uint32_t amax;             // F32 bits; set by kAmax,
+  uint32_t transposed_amax;  // and with Kernel::hadamard this too
+  uint32_t nonfinite;        // 1 if kQuantize met a NaN or an infinity
+  uint32_t worst;            // kCompare: the F32 bits of the largest difference,
+  double signal;             // the sum of squares of the values,
+  double noise;              // and that of the differences
 };
 
 struct Task {
@@ -77,6 +82,13 @@ struct Task {
   Plane residual, weight, sum, wide;
   // If they are not null: nvfp4's global scale, and each expert's count of rows.
   Plane global_scale, row_counts;
+  // The gradient of the result of the op whose backward pass is fused.
+  Plane gradient;
+  // If it is not null, the tensor's amax is here and not in `context`, and after it the transposed
+  // copy's if that has its own. kAmax raises them.
+  Plane amax;
+  // If it is not null, it holds the seed.
+  Plane seed_in_memory;
   // A ColumnFactors for each column, with no gaps.
   Plane statistics;
   // With `row_counts`, `rows` is the most that one expert has, and the planes hold this many.
@@ -85,8 +97,9 @@ struct Task {
   TaskResult* result = nullptr;
   FusedOptions fused;
   ScaleContext context;
-  // The tensor's amax is not in `context`; an earlier kAmax launch leaves it in `result`.
-  bool amax_in_result = false;
+  // That of the transposed copy after its transform, if it is not in memory.
+  uint32_t transposed_amax = 0;
+  bool hadamard = false;
   ScaleLayout layout = ScaleLayout::kPlain;
   bool stochastic = false;
   uint64_t seed = 0;
@@ -95,13 +108,19 @@ struct Task {
   uint64_t index_pitch = 0;
 
   QD_SHARED bool swizzled() const { return layout == ScaleLayout::kSwizzled; }
+  QD_SHARED uint32_t* amaxes() const { return reinterpret_cast<uint32_t*>(amax.bytes); }
+  QD_SHARED uint64_t Seed() const {
+    return seed_in_memory.bytes == nullptr
+               ? seed
+               : *reinterpret_cast<const uint64_t*>(seed_in_memory.bytes);
+  }
   // Narrows the task to one expert's rows. An expert has `scale_rows` rows of the plane of scales.
   QD_SHARED void TakeExpert(int64_t expert, int64_t scale_rows) {
     const auto skip = [expert](Plane& plane, int64_t each) {
       if (plane.bytes != nullptr) plane.bytes = plane.At(expert * each, 0);
     };
     skip(values, rows), skip(rowwise.data, rows), skip(rowwise.scale, scale_rows);
-    skip(residual, rows), skip(sum, rows), skip(wide, rows);
+    skip(residual, rows), skip(sum, rows), skip(wide, rows), skip(gradient, rows);
     skip(global_scale, 1), skip(row_counts, 1);
     first_index += expert * rows * index_pitch;
     rows = Min<int64_t>(Max(*reinterpret_cast<const int32_t*>(row_counts.bytes), 0), rows);
@@ -121,6 +140,9 @@ inline auto PlanesOf(Task& task) {
                     &task.wide,
                     &task.global_scale,
                     &task.row_counts,
+                    &task.gradient,
+                    &task.amax,
+                    &task.seed_in_memory,
                     &task.statistics};
 }
 
@@ -130,21 +152,34 @@ inline Task TrafficTask(uint8_t* from, int64_t read_bytes, uint8_t* to, int64_t 
           .rowwise = {.data = {to, RoundUp<int64_t>(write_bytes, 16)}}};
 }
 
-// The task's scale context, completed by what is in device memory.
+// The scale context of one of the task's outputs, completed by what is in device memory.
 template <class F>
-QD_SHARED ScaleContext ContextOf(const Task& task) {
+QD_SHARED ScaleContext ContextOf(const Task& task, bool transposed = false) {
   ScaleContext context = task.context;
-  if (kHasGlobalScale<F> && task.global_scale.bytes != nullptr) {
-    // Nobody has checked this one, so a bad one gives NaN scales.
-    const float g = *reinterpret_cast<const float*>(task.global_scale.bytes);
-    context.SetGlobal(g >= MinGlobalScale(context.rule) ? g : FloatFrom(kQuietNanBits));
-  } else if constexpr (kUsesTensorAmax<F>) {
-    if (task.amax_in_result) {
-      context.tensor_amax = task.result->amax;
-      if (kHasGlobalScale<F>) context.SetGlobal(GlobalScaleFor(context.tensor_amax, context.rule));
+  if constexpr (kHasGlobalScale<F>) {
+    const bool own = kTrains<F> && transposed && task.hadamard;
+    if (task.global_scale.bytes != nullptr) {
+      // Nobody has checked this one, so a bad one gives NaN scales.
+      const float g = *reinterpret_cast<const float*>(task.global_scale.bytes);
+      F::Scale::SetGlobal(g >= MinGlobalScale(context.rule) ? g : FloatFrom(kQuietNanBits),
+                          context);
+    } else if (task.amax.bytes != nullptr) {
+      F::Scale::SetAmax(task.amaxes()[own ? 1 : 0] & kMagnitudeMask, context);
+    } else if (own) {
+      F::Scale::SetAmax(task.transposed_amax, context);
     }
+  } else if constexpr (kUsesTensorAmax<F>) {
+    if (task.amax.bytes != nullptr) context.tensor_amax = *task.amaxes() & kMagnitudeMask;
   }
   return context;
+}
+
+// Writes the global scale that an nvfp4 task uses, and then the transposed copy's if it has its
+// own.
+QD_SHARED void WriteGlobalScales(const Task& task, float* to) {
+  const bool trains = task.context.rule == Rule::kTraining;
+  to[0] = trains ? ContextOf<NvFp4Training>(task).global : ContextOf<NvFp4>(task).global;
+  if (task.hadamard) to[1] = ContextOf<NvFp4Training>(task, /*transposed=*/true).global;
 }
 
 // Swizzled scales come in tiles of 128 rows by 4 columns. A row of their plane is a row of tiles.
@@ -164,10 +199,11 @@ QD_SHARED int64_t ScaleRows(ScaleLayout layout, int64_t down, int64_t across) {
   return layout == ScaleLayout::kSwizzled ? CeilDiv<int64_t>(down, kSwizzleRows) : down;
 }
 
-// The same for one expert of a task, whose regions lie along rows.
+// The same for one expert of a task.
 inline int64_t ExpertScaleRows(const Kernel& kernel, const Task& task) {
   const int64_t side = kernel.format->region_columns;
-  return ScaleRows(task.layout, task.rows, side == kWhole ? 1 : CeilDiv(task.columns, side));
+  return ScaleRows(task.layout, CeilDiv<int64_t>(task.rows, kernel.format->region_rows),
+                   side == kWhole ? 1 : CeilDiv(task.columns, side));
 }
 
 // Where the scale of a region is. `row` and `column` count regions. Offsets are of type Index.

@@ -34,3 +34,23 @@ def installed():
         for program in (QUANTCTL, QUANTD):
             patch.setenv("PATH", os.path.dirname(program), prepend=os.pathsep)
         yield
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def randn(request):
+    """Makes BF16 tensors on each device."""
+    import torch
+
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    torch.manual_seed(0)
+    return lambda *shape: (3 * torch.randn(shape)).bfloat16().to(request.param)
+
+
+@pytest.fixture(scope="module")
+def client():
+    """Of a daemon on the CPU."""
+    import quantd
+
+    with Daemon("--devices=cpu") as running, quantd.Client(running.unix) as connected:
+        yield connected

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/printable.h"
 #include "base/status_macros.h"
@@ -99,6 +100,8 @@ absl::Status ApplyOption(std::string_view option, v1::BenchmarkCase& message) {
     message.set_orientation(v1::ORIENTATION_BOTH);
   else if (option == "stochastic")
     message.set_stochastic(true);
+  else if (option == "hadamard" && !message.format().empty())
+    message.set_hadamard(true);
   else if (option == "find-amax" || option == "given-amax")
     message.set_amax_given(option == "given-amax");
   else
@@ -180,8 +183,10 @@ std::string Catalog() {
       "A kernel is memcpy, or FORMAT[:RULE] followed by any options, as in mxfp8:floor+swizzled.\n "
       " Formats: ",
       FormatList(),
-      "\n  Options: +dequantize +transposed +both +stochastic +f16 +f32"
-      "\n           +swizzled +column-major +packed-ue8m0 +silu-mul +rms-norm +add-rms-norm"
+      "\n  Options: +dequantize +transposed +both +hadamard +stochastic +f16 +f32"
+      "\n           +swizzled +column-major +packed-ue8m0\n          ",
+      absl::StrJoin(kFusedOps, "",
+                    [](std::string* out, FusedOp op) { absl::StrAppend(out, " +", NameOf(op)); }),
       "\n           +find-amax (nvfp4 is otherwise given its scale) +given-amax (for "
       "fp8-tensor)\nOther tools' names:\n");
   for (const auto& [alias, kernel] : Aliases())

@@ -49,7 +49,8 @@ Row RowOf(const Config& json, std::string key) {
     for (const char* name : names) absl::StrAppend(&key, " ", Member(json, name).dump());
     return std::hash<std::string>()(key);
   };
-  // Release 0.1.0 wrote no such member.
+  // Older files lack these two members.
+  if (Member(json, "hadamard") == true) key += " hadamard";
   if (const std::string op = Text(Member(json, "fused_op")); op != "none") key += op;
   row.family = hash_with({"operation", "format", "dtype", "scale_layout", "orientation",
                           "amax_given", "stochastic", "groups", "graph"});

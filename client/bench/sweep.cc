@@ -81,6 +81,7 @@ Config Labels(const Case& one, bool graph) {
           {"orientation", Word(v1::Orientation_Name(spec.orientation()), "rowwise")},
           {"amax_given", spec.amax_given()},
           {"stochastic", spec.stochastic()},
+          {"hadamard", spec.hadamard()},
           {"M", spec.rows()},
           {"K", spec.columns()},
           {"groups", spec.groups()},

@@ -1,4 +1,5 @@
 #include <atomic>
+#include <cstring>
 #include <thread>
 #include <vector>
 
@@ -24,12 +25,20 @@ void Loop(int64_t count, const std::function<void(int64_t)>& body) {
 }  // namespace
 
 void RunOnCpu(const Cast& cast, const Task& task, float* global_scale) {
+  if (cast.kernel.op == Op::kAmax) {
+    TaskResult found{};
+    Task finding = task;
+    finding.result = &found;
+    cpu::Run(cast.kernel, {&finding, 1}, false, Loop);
+    std::memcpy(task.amax.bytes, &found, cast.ExtentOf(kAmax).bytes());
+    return;
+  }
   if (cast.NeedsAmaxPass()) {
     *task.result = {};
     cpu::Run(cast.AmaxKernel(), {&task, 1}, false, Loop);
   }
   cpu::Run(cast.kernel, {&task, 1}, false, Loop);
-  if (global_scale != nullptr) *global_scale = ContextOf<NvFp4>(task).global;
+  if (global_scale != nullptr) WriteGlobalScales(task, global_scale);
 }
 
 }  // namespace quantd

@@ -6,6 +6,8 @@ namespace {
 
 cudaError_t Enqueue(const Cast& cast, const Task& task, float* global_scale, cudaStream_t stream) {
   cudaError_t error = cudaSuccess;
+  if (cast.kernel.op == Op::kAmax)
+    error = cudaMemsetAsync(task.amax.bytes, 0, cast.ExtentOf(kAmax).bytes(), stream);
   if (cast.NeedsAmaxPass()) {
     error = cudaMemsetAsync(task.result, 0, sizeof(TaskResult), stream);
     if (error == cudaSuccess) error = cuda::Call::Of(cast.AmaxKernel(), task).Issue(stream);

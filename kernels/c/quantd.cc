@@ -10,26 +10,25 @@ namespace quantd {
 namespace {
 
 static_assert(int{QUANTD_PARTS} == kStatistics && int{QUANTD_ROW_COUNTS} == kRowCounts &&
-              QUANTD_F32 == static_cast<int>(DType::kF32) &&
+              int{QUANTD_SEED} == kSeed && QUANTD_F32 == static_cast<int>(DType::kF32) &&
               QUANTD_BOTH == static_cast<int>(Orientation::kBoth) &&
               QUANTD_PACKED_UE8M0 == static_cast<int>(ScaleLayout::kPackedE8m0) &&
               QUANTD_ROUND_TO_F16 == static_cast<int>(ScaleRounding::kF16) &&
-              QUANTD_ADD_RMS_NORM == static_cast<int>(FusedOp::kAddRmsNorm) &&
-              QUANTD_DEQUANTIZE == static_cast<int>(Op::kDequantize) &&
+              QUANTD_SILU_MUL_BACKWARD == static_cast<int>(FusedOp::kSiluMulBackward) &&
+              QUANTD_FIND_AMAX == static_cast<int>(Op::kAmax) &&
               QUANTD_WORKSPACE_BYTES >= sizeof(TaskResult));
 
 std::string DecodeCast(const quantd_cast& given, Cast& cast) {
   if (given.size != sizeof(given)) return "the cast's size is not one that this library knows";
   const std::string name = given.format == nullptr ? "" : given.format;
-  const std::optional<Format> format = FindFormat(name);
+  const std::optional<Format> format = given.op == QUANTD_FIND_AMAX ? Format{} : FindFormat(name);
   if (!format) return "unknown format \"" + name + "\"";
   const auto within = [](uint32_t value, uint32_t last) { return value <= last; };
-  if (!within(given.op, QUANTD_DEQUANTIZE) || !within(given.dtype, QUANTD_F32) ||
+  if (!within(given.op, QUANTD_FIND_AMAX) || !within(given.dtype, QUANTD_F32) ||
       !within(given.orientation, given.op == QUANTD_QUANTIZE ? QUANTD_BOTH : QUANTD_ROWWISE) ||
       !within(given.scale_layout, QUANTD_PACKED_UE8M0) ||
       !within(given.scale_rounding, QUANTD_ROUND_TO_F16) ||
-      !within(given.fused_op, QUANTD_ADD_RMS_NORM) ||
-      !within(given.flags, 2 * QUANTD_WANT_WIDE - 1))
+      !within(given.fused_op, kFusedOps.size()) || !within(given.flags, 2 * QUANTD_F32_WEIGHT - 1))
     return "the cast has a choice or a flag that this library does not know";
 
   const auto has = [&](uint32_t flag) { return (given.flags & flag) != 0; };
@@ -37,21 +36,26 @@ std::string DecodeCast(const quantd_cast& given, Cast& cast) {
            .format = *format,
            .dtype = static_cast<DType>(given.dtype),
            .orientation = static_cast<Orientation>(given.orientation),
-           .fused = static_cast<FusedOp>(given.fused_op)},
+           .fused = static_cast<FusedOp>(given.fused_op),
+           .hadamard = has(QUANTD_HADAMARD)},
           Window::Whole(given.rows, given.columns),
           {.scale_layout = static_cast<ScaleLayout>(given.scale_layout),
            .scale_rounding = static_cast<ScaleRounding>(given.scale_rounding),
            .wide_output = has(QUANTD_WANT_WIDE),
            .global_scale_in_memory = has(QUANTD_GLOBAL_SCALE_IN_MEMORY),
-           .experts = given.experts}};
+           .experts = given.experts,
+           .amax_in_memory = has(QUANTD_AMAX_IN_MEMORY) || given.op == QUANTD_FIND_AMAX,
+           .seed_in_memory = has(QUANTD_SEED_IN_MEMORY)}};
   CastOptions& options = cast.options;
   if (has(QUANTD_HAS_AMAX)) options.amax = given.amax;
+  if (has(QUANTD_HAS_AMAX) && has(QUANTD_HADAMARD)) options.transposed_amax = given.transposed_amax;
   if (has(QUANTD_HAS_GLOBAL_SCALE)) options.global_scale = given.global_scale;
   if (has(QUANTD_HAS_AMAX_CAP)) options.amax_cap = given.amax_cap;
   if (has(QUANTD_HAS_SEED)) options.stochastic_seed = given.seed;
   if (has(QUANTD_HAS_GATING)) options.fused = {given.limit, given.alpha, given.beta};
   options.fused.epsilon = given.epsilon;
   options.fused.weight_plus_one = has(QUANTD_WEIGHT_PLUS_ONE);
+  options.fused.f32_weight = has(QUANTD_F32_WEIGHT);
   return cast.Fault();
 }
 
@@ -69,8 +73,10 @@ std::string Place(const Cast& cast, std::span<const quantd_buffer> buffers,
     const char* fault = nullptr;
     if (extent.bytes() > 0 && buffer.bytes == nullptr) fault = " has no buffer";
     if (planes[part].pitch < extent.row_bytes) fault = " has a pitch that is less than a row";
-    if (part >= kGlobalScale && (!IsAligned(buffer.bytes, 4) || buffer.pitch % 4 != 0))
+    const bool words = part == kGlobalScale || part == kRowCounts || part == kAmax;
+    if (words && (!IsAligned(buffer.bytes, 4) || buffer.pitch % 4 != 0))
       fault = " is not aligned to 4 bytes";
+    if (part == kSeed && !IsAligned(buffer.bytes, 8)) fault = " is not aligned to 8 bytes";
     if (fault != nullptr) return std::string(NameOf(part)) + fault;
   }
   return "";

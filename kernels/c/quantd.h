@@ -9,12 +9,19 @@
 extern "C" {
 #endif
 
-enum { QUANTD_QUANTIZE, QUANTD_DEQUANTIZE };
+// QUANTD_FIND_AMAX writes QUANTD_AMAX, and needs no format.
+enum { QUANTD_QUANTIZE, QUANTD_DEQUANTIZE, QUANTD_FIND_AMAX };
 enum { QUANTD_BF16, QUANTD_F16, QUANTD_F32 };
 enum { QUANTD_ROWWISE, QUANTD_TRANSPOSED, QUANTD_BOTH };
 enum { QUANTD_PLAIN, QUANTD_SWIZZLED, QUANTD_COLUMN_MAJOR, QUANTD_PACKED_UE8M0 };
 enum { QUANTD_UNROUNDED, QUANTD_ROUND_TO_POWER_OF_TWO, QUANTD_ROUND_TO_BF16, QUANTD_ROUND_TO_F16 };
-enum { QUANTD_NOT_FUSED, QUANTD_SILU_MUL, QUANTD_RMS_NORM, QUANTD_ADD_RMS_NORM };
+enum {
+  QUANTD_NOT_FUSED,
+  QUANTD_SILU_MUL,
+  QUANTD_RMS_NORM,
+  QUANTD_ADD_RMS_NORM,
+  QUANTD_SILU_MUL_BACKWARD
+};
 
 // Flags. The first five say that a field is given.
 enum {
@@ -26,7 +33,14 @@ enum {
   // QUANTD_GLOBAL_SCALE is an input.
   QUANTD_GLOBAL_SCALE_IN_MEMORY = 32,
   QUANTD_WEIGHT_PLUS_ONE = 64,
-  QUANTD_WANT_WIDE = 128
+  QUANTD_WANT_WIDE = 128,
+  // The transposed copy is cast after a Hadamard transform, under an amax of its own.
+  QUANTD_HADAMARD = 256,
+  // QUANTD_AMAX and QUANTD_SEED are inputs.
+  QUANTD_AMAX_IN_MEMORY = 512,
+  QUANTD_SEED_IN_MEMORY = 1024,
+  // A norm's weight is F32, and not of the values' type.
+  QUANTD_F32_WEIGHT = 2048
 };
 
 // A cast's buffers. Later releases may add more at the end.
@@ -40,10 +54,17 @@ enum {
   QUANTD_WEIGHT,
   QUANTD_SUM,
   QUANTD_WIDE,
-  // An F32, or one for each expert. Unless it is an input it is optional, and gets the one used.
+  // An F32, or one for each expert. Unless it is an input it is optional, and gets the one used,
+  // and with QUANTD_HADAMARD the transposed copy's after it.
   QUANTD_GLOBAL_SCALE,
   // An int32 for each expert.
   QUANTD_ROW_COUNTS,
+  // That of SiLU-mul's result, for its backward pass.
+  QUANTD_GRADIENT,
+  // An F32, and with QUANTD_HADAMARD the transposed copy's after it.
+  QUANTD_AMAX,
+  // A uint64, aligned to 8 bytes.
+  QUANTD_SEED,
   QUANTD_PARTS
 };
 
@@ -59,11 +80,12 @@ struct quantd_cast {
   uint32_t flags, experts;
   uint64_t seed;
   float amax, global_scale, amax_cap;
-  // SiLU-mul's, with QUANTD_HAS_GATING.
+  // SiLU-mul's, both ways, with QUANTD_HAS_GATING.
   float limit, alpha, beta;
   // RMSNorm's.
   float epsilon;
-  uint32_t reserved;
+  // With QUANTD_HADAMARD and QUANTD_HAS_AMAX.
+  float transposed_amax;
 };
 
 // A matrix of bytes, with any alignment; one of 16 is fastest. A pitch of zero means no gaps.
@@ -79,7 +101,7 @@ struct quantd_extent {
 struct quantd_format {
   // The rule is the default one, and empty if the format has none.
   const char *name, *rule, *element_type, *scale_type;
-  // A region side of zero spans the tensor.
+  // A region is what one stored scale covers. A side of zero spans the tensor.
   int32_t element_bits, region_rows, region_columns, inline_scales, has_global_scale;
 };
 

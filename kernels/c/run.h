@@ -7,7 +7,7 @@
 
 namespace quantd {
 
-// If `global_scale` is not null, it gets the one that was used.
+// If `global_scale` is not null, it gets what WriteGlobalScales gives.
 void RunOnCpu(const Cast& cast, const Task& task, float* global_scale);
 // Returns CUDA's complaint, if it has one.
 std::string EnqueueOnGpu(const Cast& cast, const Task& task, float* global_scale, int device,

@@ -1,68 +1,41 @@
 #include <algorithm>
 #include <cstring>
-#include <vector>
 
+#include "kernels/cpu/narrow.h"
 #include "kernels/cpu/tiles.h"
 
 namespace quantd::cpu {
 namespace {
 
-float RoundToBf16(float x) {
-  const uint32_t bits = BitsOf(x);
-  return std::isnan(x) ? x : FloatFrom((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
+constexpr int64_t kElementBytes = 2;
+
+// Calls `visit(offset, count)` for each vector of a run, with its offset in bytes.
+template <class V, class Visitor>
+void ForEachVector(int64_t length, const Visitor& visit) {
+  for (int64_t first = 0; first < length; first += V::kLength)
+    visit(first * kElementBytes, std::min<int64_t>(V::kLength, length - first));
 }
 
-// The function, rounded to BF16, of each BF16 value.
-template <float (*kFunction)(float)>
-const float* Table() {
-  static const std::vector<float> table = [] {
-    std::vector<float> values(1 << 16);
-    for (uint32_t bits = 0; bits < values.size(); ++bits)
-      values[bits] = RoundToBf16(kFunction(FloatFrom(bits << 16)));
-    return values;
-  }();
-  return table.data();
-}
-
-// One row of a BF16 plane, a span at a time.
-struct Row {
-  const Steps& steps;
-  uint8_t* bytes;
-
-  void Read(int64_t column, int64_t count, float* values) const {
-    steps.widen(DType::kBf16, bytes + 2 * column, count, values);
-  }
-  void Write(int64_t column, int64_t count, const float* values) const {
-    steps.narrow(values, count, DType::kBf16, bytes + 2 * column);
-  }
-};
-
-void SiluMul(const Steps& steps, const Task& task, int64_t row, const Row& result) {
-  const FusedOptions options = task.fused;
-  const float limit = RoundToBf16(options.limit);
-  const float* table = options.alpha == 1 ? Table<Silu>() : Table<Sigmoid>();
-  const Row input{steps, task.values.At(row, 0)};
-  ForEachSpan({0, 1, 0, task.columns}, [&](int64_t, int64_t column, int64_t count) {
-    alignas(64) float gates[kSpan], ups[kSpan];
-    input.Read(column, count, gates);
-    input.Read(task.columns + column, count, ups);
-    for (int64_t i = 0; i < count; ++i) {
-      // These keep a NaN.
-      const float gate = Min(gates[i], limit);
-      float up = Max(Min(ups[i], limit), -limit);
-      if (options.beta != 0) up = RoundToBf16(up + options.beta);
-      const float looked_up = table[BitsOf(RoundToBf16(gate * options.alpha)) >> 16];
-      gates[i] = (options.alpha == 1 ? looked_up : RoundToBf16(gate * looked_up)) * up;
-    }
-    result.Write(column, count, gates);
+template <class O, DType kType>
+void Map(const Task& task, int64_t row, uint8_t* result) {
+  using V = Narrow<kType>;
+  const int64_t length = task.columns / O::kResultRuns, run_bytes = length * kElementBytes;
+  ForEachVector<V>(length, [&](int64_t offset, int64_t count) {
+    V in[O::kValueRuns + O::kGradientRuns], out[O::kResultRuns];
+    for (int i = 0; i < O::kValueRuns; ++i)
+      in[i] = V::Read(task.values.At(row, i * run_bytes + offset), count);
+    for (int i = 0; i < O::kGradientRuns; ++i)
+      in[O::kValueRuns + i] = V::Read(task.gradient.At(row, i * run_bytes + offset), count);
+    O::Apply(task.fused, in, out);
+    for (int i = 0; i < O::kResultRuns; ++i) out[i].Write(result + i * run_bytes + offset, count);
   });
 }
 
-float SumOfSquares(const Row& row, int64_t columns) {
+float SumOfSquares(DType dtype, const uint8_t* row, int64_t columns) {
   float lanes[kSegmentChunks] = {};
   ForEachSpan({0, 1, 0, columns}, [&](int64_t, int64_t column, int64_t count) {
     alignas(64) float values[kSpan];
-    row.Read(column, count, values);
+    BestSteps().widen(dtype, row + column * kElementBytes, count, values);
     float chunks[kSpanChunks] = {};
     for (int i = 0; i < kChunk; ++i) {
       // A square is exact as a double, so this rounds as a fused multiply-add does.
@@ -79,50 +52,54 @@ float SumOfSquares(const Row& row, int64_t columns) {
   return SumInPairs(lanes, kSegmentChunks);
 }
 
-// `result` holds the values to be normalized.
-void Normalize(const Steps& steps, const Task& task, const Row& result) {
-  const float r = ReciprocalRms(SumOfSquares(result, task.columns),
+template <class O, DType kType>
+void Normalize(const Task& task, int64_t row, bool keeps_sum, uint8_t* result) {
+  using V = Narrow<kType>;
+  const uint8_t* values = task.values.At(row, 0);
+  if (O::kAdds) {
+    ForEachVector<V>(task.columns, [&](int64_t offset, int64_t count) {
+      (V::Read(values + offset, count) + V::Read(task.residual.At(row, offset), count))
+          .Write(result + offset, count);
+    });
+    values = result;
+    if (keeps_sum) std::memcpy(task.sum.At(row, 0), values, task.columns * kElementBytes);
+  }
+  const float r = ReciprocalRms(SumOfSquares(kType, values, task.columns),
                                 static_cast<float>(task.columns), task.fused.epsilon);
-  const bool plus_one = task.fused.weight_plus_one;
-  ForEachSpan({0, 1, 0, task.columns}, [&](int64_t, int64_t column, int64_t count) {
-    alignas(64) float values[kSpan], weights[kSpan];
-    result.Read(column, count, values);
-    Row{steps, task.weight.bytes}.Read(column, count, weights);
-    for (int64_t i = 0; i < count; ++i)
-      values[i] =
-          plus_one ? values[i] * r * (1 + weights[i]) : RoundToBf16(values[i] * r) * weights[i];
-    result.Write(column, count, values);
+  const DType weight_type = task.fused.f32_weight ? DType::kF32 : kType;
+  ForEachVector<V>(task.columns, [&](int64_t offset, int64_t count) {
+    alignas(64) float weights[V::kLength] = {};
+    BestSteps().widen(weight_type, task.weight.At(0, offset / kElementBytes * SizeOf(weight_type)),
+                      count, weights);
+    const V h = V::Read(values + offset, count);
+    if (task.fused.weight_plus_one)
+      return V::Of([&](int i) { return h[i] * r * (1 + weights[i]); })
+          .Write(result + offset, count);
+    const V scaled = V::Of([&](int i) { return h[i] * r; });
+    V::Of([&](int i) { return scaled[i] * weights[i]; }).Write(result + offset, count);
   });
 }
 
-void AddResidual(const Steps& steps, const Task& task, int64_t row, const Row& result) {
-  ForEachSpan({0, 1, 0, task.columns}, [&](int64_t, int64_t column, int64_t count) {
-    alignas(64) float values[kSpan], residuals[kSpan];
-    result.Read(column, count, values);
-    Row{steps, task.residual.At(row, 0)}.Read(column, count, residuals);
-    for (int64_t i = 0; i < count; ++i) values[i] += residuals[i];
-    result.Write(column, count, values);
+template <DType kType>
+void Compute(const Kernel& kernel, const Task& task, int64_t row, uint8_t* result) {
+  VisitFusedOp(kernel.fused, [&]<class O>(O) {
+    if constexpr (O::kNormalizes) {
+      Normalize<O, kType>(task, row, kernel.op == Op::kQuantize && task.sum.bytes != nullptr,
+                          result);
+    } else {
+      Map<O, kType>(task, row, result);
+    }
   });
 }
 
 }  // namespace
 
-void ComputeRow(const Steps& steps, FusedOp op, const Task& task, int64_t row, bool outputs,
-                uint8_t* wide) {
+void ComputeRow(const Kernel& kernel, const Task& task, int64_t row, uint8_t* wide) {
   if (task.columns == 0) return;
-  const Row result{steps, wide};
-  const auto keep = [&](const Plane& plane) {
-    if (outputs && plane.bytes != nullptr) std::memcpy(plane.At(row, 0), wide, 2 * task.columns);
-  };
-  if (op == FusedOp::kSiluMul) {
-    SiluMul(steps, task, row, result);
-  } else {
-    std::memcpy(wide, task.values.At(row, 0), 2 * task.columns);
-    if (op == FusedOp::kAddRmsNorm) AddResidual(steps, task, row, result);
-    keep(task.sum);
-    Normalize(steps, task, result);
-  }
-  keep(task.wide);
+  (kernel.dtype == DType::kF16 ? Compute<DType::kF16> : Compute<DType::kBf16>)(kernel, task, row,
+                                                                               wide);
+  if (kernel.op == Op::kQuantize && task.wide.bytes != nullptr)
+    std::memcpy(task.wide.At(row, 0), wide, task.columns * kElementBytes);
 }
 
 }  // namespace quantd::cpu

@@ -24,7 +24,9 @@ struct Tiling {
     columns =
         std::max<int64_t>(whole_rows ? task.columns : std::min(task.columns, kTileElements), 1);
     rows = std::max<int64_t>(kTileElements / columns, 1);
-    if (quantizes && kernel.orientation != Orientation::kRowwise) rows = columns = 256;
+    if (kernel.hadamard || (quantizes && (kernel.orientation != Orientation::kRowwise ||
+                                          kernel.format->block_rows > 1)))
+      rows = columns = 256;
     if (quantizes && kernel.format->region_rows > 1)
       rows = kernel.format->region_rows, columns = kSpan;
     if (kernel.calibrated) rows = kCalibratedRows;
@@ -44,7 +46,10 @@ TaskResult RunTile(const Steps& steps, const Kernel& kernel, const Task& task, c
   if (kernel.calibrated) return CalibratedTile(kernel, task, tile);
   if (kernel.op == Op::kQuantize)
     return {.nonfinite = QuantizeTile(steps, kernel, task, tile) ? 1U : 0U};
-  if (kernel.op == Op::kAmax) return {.amax = AmaxOfTile(steps, kernel.dtype, task, tile)};
+  if (kernel.op == Op::kAmax) {
+    return {AmaxOfTile(steps, kernel.dtype, task, tile),
+            kernel.hadamard ? TransposedAmaxOfTile(steps, kernel.dtype, task, tile) : 0};
+  }
   if (kernel.op == Op::kCompare) return CompareTile(steps, kernel.dtype, task, tile);
   DequantizeTile(steps, kernel, task, tile);
   return {};
@@ -53,12 +58,12 @@ TaskResult RunTile(const Steps& steps, const Kernel& kernel, const Task& task, c
 // The op's result is cast from a buffer, a row at a time.
 TaskResult RunFusedTile(const Steps& steps, const Kernel& kernel, const Task& task,
                         const Tile& tile) {
-  std::vector<uint8_t> wide(task.columns * SizeOf(DType::kBf16));
+  std::vector<uint8_t> wide(task.columns * SizeOf(kernel.dtype));
   Task cast = task;
   cast.values = {wide.data(), 0};
   TaskResult result{};
   for (int64_t row = tile.row; row < tile.row_end; ++row) {
-    ComputeRow(steps, kernel.fused, task, row, kernel.op == Op::kQuantize, wide.data());
+    ComputeRow(kernel, task, row, wide.data());
     Merge(RunTile(steps, kernel, cast, {row, row + 1, 0, task.columns}), result);
   }
   return result;

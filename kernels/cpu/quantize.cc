@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cstring>
-#include <vector>
 
+#include "kernels/cpu/columns.h"
 #include "kernels/cpu/tiles.h"
 #include "kernels/pack.h"
 
@@ -21,7 +21,8 @@ class SpanWriter {
       : steps_(steps),
         task_(task),
         planes_(transposed ? task.transposed : task.rowwise),
-        context_(ContextOf<F>(task)),
+        transposed_(transposed),
+        context_(ContextOf<F>(task, transposed)),
         row_stride_(transposed ? 1 : task.index_pitch),
         column_stride_(transposed ? task.index_pitch : 1) {}
 
@@ -70,7 +71,9 @@ class SpanWriter {
       EncodeByChunks(values, padded,
                      task_.first_index + row * row_stride_ + column * column_stride_, codes);
     } else {
-      constexpr Scaling kMultiply = F::kFbgemm ? Scaling::kMultiplyTiesAway : Scaling::kMultiply;
+      constexpr Scaling kMultiply =
+          F::kFbgemm ? Scaling::kMultiplyTiesAway
+                     : (kTrains<F> ? Scaling::kMultiplyPlusZero : Scaling::kMultiply);
       steps_.template Of<Element>().encode(values, padded, factors_, kRegion,
                                            Scale::kDivides ? Scaling::kDivide : kMultiply, codes);
     }
@@ -78,8 +81,7 @@ class SpanWriter {
       if (finite_[i] == 0)
         std::memset(codes + Bytes(i * kRegion), 0, Bytes(std::min(kRegion, padded - i * kRegion)));
     }
-    if (F::kRegionRows == kWhole && all_finite_ && !task_.amax_in_result)
-      MarkNonfinite(values, padded, codes);
+    if (F::kRegionRows == kWhole && all_finite_) MarkNonfinite(values, padded, codes);
     if (F::kFbgemm) {
       for (int64_t i = 0; i < regions_; ++i)
         std::memcpy(to + i * kInlineGroupBytes, codes + i * 16, 16);
@@ -93,13 +95,30 @@ class SpanWriter {
     uint32_t amaxes[kMaxRegions];
     steps_.amax(values, RoundUp(count, kSpanStep), kRegion, amaxes);
     SetScales(amaxes, CeilDiv(count, kRegion));
-    if constexpr (kHasGlobalScale<F>) {
+    if constexpr (kSearchesBlocks<F>) {
       if (context_.rule == Rule::kSearch) Search(values);
     } else if constexpr (kIsInteger<Element>) {
       if (context_.rule == Rule::kSearch) SearchIntegers(values, amaxes);
     }
     StoreScales(row, column / kRegion);
     StoreCodes(values, row, column, count);
+  }
+
+  // The same for regions of several rows, whose spans `values_of(row)` gives.
+  template <class Reader>
+  void WriteBand(const Tile& band, const Reader& values_of) {
+    const int64_t count = band.column_end - band.column, regions = CeilDiv(count, kRegion);
+    uint32_t amaxes[kMaxRegions] = {};
+    for (int64_t row = band.row; row < band.row_end; ++row) {
+      uint32_t of_row[kMaxRegions];
+      steps_.amax(values_of(row), RoundUp(count, kSpanStep), kRegion, of_row);
+      for (int64_t i = 0; i < regions; ++i) amaxes[i] = std::max(amaxes[i], of_row[i]);
+    }
+    SetScales(amaxes, regions);
+    for (int64_t row = band.row; row < band.row_end; ++row) {
+      if (row % F::kRegionRows == 0) StoreScales(row / F::kRegionRows, band.column / kRegion);
+      StoreCodes(values_of(row), row, band.column, count);
+    }
   }
 
  private:
@@ -117,6 +136,14 @@ class SpanWriter {
     return scale;
   }
 
+  ChunkCodes<Element> PackAtRandom(const ChunkValues& chunk, uint64_t first_index) const {
+    if constexpr (kTrains<F>) {
+      return PackDithered(chunk, ChunkRandomness(task_.Seed(), first_index, transposed_));
+    } else {
+      return PackStochastic<Element>(chunk, task_.Seed(), {first_index, column_stride_});
+    }
+  }
+
   void EncodeByChunks(const float* values, int64_t count, uint64_t first_index,
                       uint8_t* codes) const {
     for (int64_t i = 0; i < count; i += kChunk) {
@@ -124,9 +151,7 @@ class SpanWriter {
       ChunkValues chunk = ChunkAt(values + i);
       for (float& x : chunk.at)
         x = F::kFbgemm && !task_.stochastic ? BreakTieAway(scale.Apply(x)) : scale.Apply(x);
-      const auto packed = task_.stochastic ? PackStochastic<Element>(
-                                                 chunk, task_.seed,
-                                                 {first_index + i * column_stride_, column_stride_})
+      const auto packed = task_.stochastic ? PackAtRandom(chunk, first_index + i * column_stride_)
                                            : PackInSoftware<Element>(chunk);
       std::memcpy(codes + Bytes(i), &packed, sizeof(packed));
     }
@@ -188,6 +213,7 @@ class SpanWriter {
   const Steps& steps_;
   const Task& task_;
   const QuantizedPlanes planes_;
+  const bool transposed_;
   const ScaleContext context_;
   const uint64_t row_stride_, column_stride_;
   int64_t regions_ = 0;
@@ -222,18 +248,13 @@ bool QuantizeRowwise(const Steps& steps, DType dtype, const Task& task, const Ti
       writer.StoreScales(row, 0);
       ForEachSpan(line, store_codes);
     }
-  } else if constexpr (F::kRegionRows > 1) {
-    // The tile is one span wide and one region high.
-    uint32_t amaxes[SpanWriter<F>::kMaxRegions] = {};
-    const int64_t regions = CeilDiv<int64_t>(tile.column_end - tile.column, F::kRegionColumns);
-    ForEachSpan(tile, [&](int64_t row, int64_t column, int64_t count) {
-      uint32_t of_row[SpanWriter<F>::kMaxRegions];
-      steps.amax(widen(row, column, count), RoundUp(count, kSpanStep), F::kRegionColumns, of_row);
-      for (int64_t i = 0; i < regions; ++i) amaxes[i] = std::max(amaxes[i], of_row[i]);
-    });
-    writer.SetScales(amaxes, regions);
-    writer.StoreScales(tile.row / F::kRegionRows, tile.column / F::kRegionColumns);
-    ForEachSpan(tile, store_codes);
+  } else if constexpr (constexpr int kRows = F::kRegionRows * F::kBlockRows; kRows > 1) {
+    // The tile is at most one span wide.
+    for (int64_t top = tile.row; top < tile.row_end; top += kRows) {
+      writer.WriteBand(
+          {top, std::min(top + kRows, tile.row_end), tile.column, tile.column_end},
+          [&](int64_t row) { return widen(row, tile.column, tile.column_end - tile.column); });
+    }
   } else {
     ForEachSpan(tile, [&](int64_t row, int64_t column, int64_t count) {
       writer.Write(widen(row, column, count), row, column, count);
@@ -242,29 +263,25 @@ bool QuantizeRowwise(const Steps& steps, DType dtype, const Task& task, const Ti
   return writer.nonfinite();
 }
 
-// The tile is at most one span high. It is turned a strip of columns at a time.
 template <class F>
 bool QuantizeTransposed(const Steps& steps, DType dtype, const Task& task, const Tile& tile) {
-  constexpr int64_t kStrip = kSpanStep;
-  // Rows a power of two apart would share a cache set.
-  constexpr int64_t kPitch = kSpan + kChunk;
-  struct alignas(64) Column {
-    float values[kPitch];
-  };
-  thread_local std::vector<Column> columns(kStrip);
   SpanWriter<F> writer(steps, task, /*transposed=*/true);
   const int64_t height = tile.row_end - tile.row;
-  for (int64_t first = tile.column; first < tile.column_end; first += kStrip) {
-    const int64_t width = std::min(kStrip, tile.column_end - first);
-    for (int64_t row = 0; row < RoundUp(height, kSpanStep); ++row) {
-      alignas(64) float line[kStrip] = {};
-      if (row < height)
-        steps.widen(dtype, task.values.At(tile.row + row, first * SizeOf(dtype)), width, line);
-      for (int64_t i = 0; i < kStrip; ++i) columns[i].values[row] = line[i];
+  if (const uint32_t amax = writer.tensor_amax(); F::kRegionRows == kWhole)
+    writer.SetScales(&amax, 1);
+  ForEachStrip(steps, dtype, task, tile, [&](const Column* columns, int64_t first, int64_t count) {
+    for (int64_t i = 0; i < count; i += F::kBlockRows) {
+      if constexpr (F::kRegionRows == kWhole) {
+        writer.StoreCodes(columns[i].values, first + i, tile.row, height);
+      } else if constexpr (F::kBlockRows > 1) {
+        writer.WriteBand(
+            {first + i, first + std::min(i + F::kBlockRows, count), tile.row, tile.row_end},
+            [&](int64_t row) { return columns[row - first].values; });
+      } else {
+        writer.Write(columns[i].values, first + i, tile.row, height);
+      }
     }
-    for (int64_t i = 0; i < width; ++i)
-      writer.Write(columns[i].values, first + i, tile.row, height);
-  }
+  });
   return writer.nonfinite();
 }
 
@@ -295,7 +312,9 @@ void StartQuantize(const Kernel& kernel, const Task& task) {
   if (kernel.format.is<Fp8Tensor>()) {
     const ScaleContext context = ContextOf<Fp8Tensor>(task);
     const FloatScale scale = FloatScale::For(context.tensor_amax, context);
-    std::memcpy(task.rowwise.scale.bytes, &scale.stored, sizeof(scale.stored));
+    for (uint8_t* to : {task.rowwise.scale.bytes, task.transposed.scale.bytes}) {
+      if (to != nullptr) std::memcpy(to, &scale.stored, sizeof(scale.stored));
+    }
   }
   if (task.layout == ScaleLayout::kPlain) return;
   const int64_t region = kernel.format->region_columns;

@@ -1,3 +1,4 @@
+#include "kernels/cpu/columns.h"
 #include "kernels/cpu/tiles.h"
 
 namespace quantd::cpu {
@@ -10,6 +11,18 @@ uint32_t AmaxOfTile(const Steps& steps, DType dtype, const Task& task, const Til
     uint32_t of_span = 0;
     steps.amax(values, RoundUp(count, kSpanStep), kSpan, &of_span);
     amax = Max(amax, of_span);
+  });
+  return IsFinite(amax) ? amax : kQuietNanBits;
+}
+
+uint32_t TransposedAmaxOfTile(const Steps& steps, DType dtype, const Task& task, const Tile& tile) {
+  uint32_t amax = 0;
+  ForEachStrip(steps, dtype, task, tile, [&](const Column* columns, int64_t, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) {
+      uint32_t of_column = 0;
+      steps.amax(columns[i].values, RoundUp(tile.row_end - tile.row, kSpanStep), kSpan, &of_column);
+      amax = Max(amax, of_column);
+    }
   });
   return IsFinite(amax) ? amax : kQuietNanBits;
 }

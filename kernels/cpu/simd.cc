@@ -158,6 +158,8 @@ HWY_INLINE void EncodeAs(const float* values, int64_t count, const float* factor
     const Floats factor = hn::Set(kF, factors[i >> shift]);
     Floats scaled = kScaling == Scaling::kDivide ? x / factor : x * factor;
     if (kScaling == Scaling::kMultiplyTiesAway) scaled = AsFloats(Bits(scaled) | Int(1));
+    if (kScaling == Scaling::kMultiplyPlusZero)
+      scaled = hn::IfThenZeroElse(scaled == hn::Zero(kF), scaled);
     return EncodeLanes<E>(scaled) & Int(0xFF);
   };
   const hn::Repartition<int16_t, decltype(kF)> shorts;
@@ -180,6 +182,8 @@ void EncodeSpan(const float* values, int64_t count, const float* factors, int64_
     return EncodeAs<E, Scaling::kDivide>(values, count, factors, region, codes);
   if (scaling == Scaling::kMultiply)
     return EncodeAs<E, Scaling::kMultiply>(values, count, factors, region, codes);
+  if (scaling == Scaling::kMultiplyPlusZero)
+    return EncodeAs<E, Scaling::kMultiplyPlusZero>(values, count, factors, region, codes);
   EncodeAs<E, Scaling::kMultiplyTiesAway>(values, count, factors, region, codes);
 }
 

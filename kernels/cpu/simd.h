@@ -18,7 +18,7 @@ inline constexpr int64_t kSpanChunks = kSpan / kChunk;
 // A span is padded to a multiple of this, so that the steps need no remainder loops.
 inline constexpr int64_t kSpanStep = 32;
 
-enum class Scaling : uint8_t { kMultiply, kMultiplyTiesAway, kDivide };
+enum class Scaling : uint8_t { kMultiply, kMultiplyTiesAway, kMultiplyPlusZero, kDivide };
 
 // In both steps, each run of `region` elements has one entry of `factors`.
 template <class E>

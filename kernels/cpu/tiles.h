@@ -24,6 +24,8 @@ void StartQuantize(const Kernel& kernel, const Task& task);
 
 // The F32 bits of the largest magnitude.
 uint32_t AmaxOfTile(const Steps& steps, DType dtype, const Task& task, const Tile& tile);
+// The same after the task's transform of the columns. The tile is at most one span high.
+uint32_t TransposedAmaxOfTile(const Steps& steps, DType dtype, const Task& task, const Tile& tile);
 TaskResult CompareTile(const Steps& steps, DType dtype, const Task& task, const Tile& tile);
 
 // Quantizes or compares whole rows: this many, or the task's last.
@@ -32,15 +34,15 @@ TaskResult CalibratedTile(const Kernel& kernel, const Task& task, const Tile& ti
 
 inline void Merge(const TaskResult& part, TaskResult& whole) {
   whole.amax = Max(whole.amax, part.amax);
+  whole.transposed_amax = Max(whole.transposed_amax, part.transposed_amax);
   whole.nonfinite |= part.nonfinite;
   whole.signal += part.signal;
   whole.noise += part.noise;
   whole.worst = Max(whole.worst, part.worst);
 }
 
-// Computes one row of a fused op into `wide`, as BF16. With `outputs`, it writes the task's too.
-void ComputeRow(const Steps& steps, FusedOp op, const Task& task, int64_t row, bool outputs,
-                uint8_t* wide);
+// Computes one row of a fused op into `wide`. For a quantize, it writes the task's outputs too.
+void ComputeRow(const Kernel& kernel, const Task& task, int64_t row, uint8_t* wide);
 
 // Adds neighbours, then neighbouring sums, and so on, as a GPU's lanes do. `count` is a power of
 // two.

@@ -111,6 +111,10 @@ __device__ __forceinline__ void CopyAsync(void* to, const void* from, bool insid
   }
 }
 
+__device__ __forceinline__ void PrefetchToL2(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
 // This thread's.
 __device__ __forceinline__ void AwaitCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -18,6 +18,12 @@ __device__ __forceinline__ uint32_t Permute(uint32_t a, uint32_t b, uint32_t sel
   return a;
 }
 
+// At most 1, which costs nothing, and stops t at 8.
+__device__ __forceinline__ float SaturatedProduct(float a, float b) {
+  asm("mul.rn.sat.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // `pair_codes(w)` has the codes of word w's magnitudes in its first and third bytes.
 template <DType kType, class Function>
 __device__ __forceinline__ ChunkCodes<E2M1> GatherE2m1(const Chunk<kType>& values,
@@ -34,20 +40,44 @@ __device__ __forceinline__ ChunkCodes<E2M1> GatherE2m1(const Chunk<kType>& value
   return {eight(0), eight(4)};
 }
 
-// The values times `factor`, an eighth of which must be exact.
+// The magnitudes of `values` times `factor`, an eighth of which must be exact, with `signs`' signs.
 template <DType kType>
-__device__ __forceinline__ ChunkCodes<E2M1> PackScaledE2m1(const Chunk<kType>& values,
-                                                           float factor) {
+__device__ __forceinline__ ChunkCodes<E2M1> PackScaledE2m1(const Chunk<kType>& values, float factor,
+                                                           const Chunk<kType>& signs) {
   constexpr float kRounder = 0x1p23F;
   const float eighth = factor / 8;
   const auto code = [&](int i) {
-    // Saturation is free, and stops t at 8.
-    float u;
-    asm("mul.rn.sat.f32 %0, %1, %2;" : "=f"(u) : "f"(fabsf(values[i])), "f"(eighth));
+    const float u = SaturatedProduct(fabsf(values[i]), eighth);
     return Min3(BitsOf(fmaf(u, 16, kRounder)), BitsOf(fmaf(u, 8, kRounder + 2)),
                 BitsOf(fmaf(u, 8 * 0x1.333332p-2F, kRounder + 5)));
   };
-  return GatherE2m1(values, [&](int w) { return code(2 * w + 1) * 0x10000 + code(2 * w); });
+  return GatherE2m1(signs, [&](int w) { return code(2 * w + 1) * 0x10000 + code(2 * w); });
+}
+
+// The same for PackDithered.
+template <DType kType>
+__device__ __forceinline__ ChunkCodes<E2M1> PackDitheredE2m1(const Chunk<kType>& values,
+                                                             float factor,
+                                                             const Chunk<kType>& signs,
+                                                             const ChunkRandomness& random) {
+  constexpr float kRounder = 1 << (23 - ChunkRandomness::kBits);
+  const auto place = [&](int i) {
+    const float u = SaturatedProduct(fabsf(values[i]), factor / 8);
+    return Min3(BitsOf(fmaf(u, 16, kRounder)), BitsOf(fmaf(u, 8, kRounder + 2)),
+                BitsOf(fmaf(u, 4, kRounder + 4)));
+  };
+  // A code in the top of each half.
+  const auto two = [&](int w) {
+    const uint32_t places = Permute(place(2 * w), place(2 * w + 1), 0x5410);
+    return __viaddmin_u16x2(places, random.Pair(w), 0x7FFF7FFF) | (signs.word[w] & 0x80008000);
+  };
+  const auto eight = [&](int w) {
+    const uint32_t low = Permute(two(w), two(w + 1), 0x7351);
+    const uint32_t high = Permute(two(w + 2), two(w + 3), 0x7351);
+    return (Permute(low, high, 0x7632) & 0xF0F0F0F0) |
+           (Permute(low, high, 0x5410) >> 4 & 0x0F0F0F0F);
+  };
+  return {eight(0), eight(4)};
 }
 
 // BF16 values times an MX scale's `factor`, which is exact and leaves them below 8. So the

@@ -6,6 +6,7 @@
 #include "kernels/cuda/convert.cuh"
 #include "kernels/cuda/e2m1.cuh"
 #include "kernels/cuda/entry.cuh"
+#include "kernels/cuda/narrow.cuh"
 #include "kernels/cuda/search.cuh"
 
 namespace quantd::cuda {
@@ -22,12 +23,34 @@ __device__ __noinline__ ChunkCodes<E> CallPackStochastic(ChunkValues values, uin
   return PackStochastic<E>(values, seed, indices);
 }
 
-template <DType kType>
-__device__ __noinline__ ChunkCodes<E2M1> CallPackScaled(Chunk<kType> values, float factor) {
+template <class Scale, DType kType>
+__device__ __forceinline__ ChunkValues Scaled(const Chunk<kType>& values, float factor) {
   ChunkValues scaled;
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) scaled.at[i] = values[i] * factor;
-  return PackInSoftware<E2M1>(scaled);
+  for (int i = 0; i < kChunk; ++i) scaled.at[i] = Scale{.factor = factor}.Apply(values[i]);
+  return scaled;
+}
+
+template <class Scale, DType kType>
+__device__ __noinline__ ChunkCodes<E2M1> CallPackScaled(Chunk<kType> values, float factor) {
+  return PackInSoftware<E2M1>(Scaled<Scale>(values, factor));
+}
+
+template <DType kType>
+__device__ __noinline__ ChunkCodes<E2M1> CallPackDithered(Chunk<kType> values, float factor,
+                                                          ChunkRandomness random) {
+  return PackDithered(Scaled<TrainingScale>(values, factor), random);
+}
+
+// The nearest codes of an NVFP4 block of 16-bit values, under moderate factors.
+template <class F, DType kType>
+__device__ __forceinline__ ChunkCodes<E2M1> PackBlock(const Chunk<kType>& values, float factor) {
+  const Chunk<kType> signs = kTrains<F> ? Narrow<kType>{values}.PlusZero() : values;
+#if QD_HAS_NARROW_CVT
+  return Pack<E2M1>(Scaled<TwoLevelScale>(signs, factor));
+#else
+  return PackScaledE2m1(values, factor, signs);
+#endif
 }
 
 // Writes one of a task's two outputs. Positions are those of that output. A lean task's rule is
@@ -49,7 +72,7 @@ class Encoder {
       : task_(task),
         layout_(layout),
         scatters_(scatters && !kGeneral),
-        context_(ContextOf<F>(task)) {
+        context_(ContextOf<F>(task, kTransposed)) {
     if (!kGeneral) context_.software = false;
   }
 
@@ -70,9 +93,9 @@ class Encoder {
   __device__ __forceinline__ Scale ScaleAcrossLanes(const Chunk<kType>& values) const {
     const uint32_t amax = LaneMax<kLanes>(values.Amax());
     const Scale scale = ScaleFor(amax);
-    if constexpr (kHasGlobalScale<F> && kSearches && !kGeneral) {
+    if constexpr (kSearchesBlocks<F> && kSearches && !kGeneral) {
       return Search(scale, values, amax, context_);
-    } else if constexpr (kHasGlobalScale<F> && kGeneral) {
+    } else if constexpr (kSearchesBlocks<F> && kGeneral) {
       if (context_.rule == Rule::kSearch)
         return CallExactSearch(scale, values.Widened(), context_.global_reciprocal,
                                context_.least_code);
@@ -87,29 +110,24 @@ class Encoder {
   __device__ __forceinline__ Codes Encode(const Chunk<kType>& values, const Scale& scale,
                                           At at) const {
     if (!scale.finite) return {};
-    if (kGeneral && task_.stochastic) {
-      return CallPackStochastic<Element>(Map(values, [&](float x) { return scale.Apply(x); }),
-                                         task_.seed, Indices(at.row, at.chunk));
-    }
-#if !QD_HAS_NARROW_CVT
-    if constexpr (!kGeneral && std::is_same_v<Element, E2M1> && kType != DType::kF32) {
-      if constexpr (kHasGlobalScale<F>) {
-        if (IsModerate(BitsOf(context_.global))) return PackScaledE2m1(values, scale.factor);
-        return CallPackScaled(values, scale.factor);
-      } else if constexpr (kType == DType::kBf16) {
-        return PackShiftedE2m1<F::kFbgemm>(values, scale.factor);
-      } else if constexpr (!F::kFbgemm) {
-        return PackScaledE2m1(values, scale.factor);
+    Codes codes = EncodeFinite(values, scale, at);
+    // A supplied amax cannot answer for a NaN, so the element's own code does.
+    if (F::kRegionRows == kWhole && !IsFinite(values.Amax())) {
+      NoteNonfinite();
+#pragma unroll
+      for (int i = 0; i < kCodeBytes; ++i) {
+        if (IsFinite(MagnitudeBits(values[i]))) continue;
+        codes.word[i / 4] = (codes.word[i / 4] & ~(0xFFU << (i % 4 * 8))) | kE4m3Nan << (i % 4 * 8);
       }
     }
-#endif
-    const ChunkValues scaled = Map(values, [&](float x) {
-      // Only a scale that was capped, or given, can be too small for its region.
-      if constexpr (Scale::kDivides)
-        return scale.template Apply < kGeneral || kUsesTensorAmax < F >> (x);
-      return F::kFbgemm ? BreakTieAway(scale.Apply(x)) : scale.Apply(x);
-    });
-    return context_.software ? CallPackInSoftware<Element>(scaled) : Pack<Element>(scaled);
+    return codes;
+  }
+
+  // For a lean task that is known not to round stochastically.
+  template <DType kType>
+  __device__ __forceinline__ Codes EncodeNearest(const Chunk<kType>& values,
+                                                 const Scale& scale) const {
+    return scale.finite ? RoundToNearest(values, scale) : Codes{};
   }
 
   __device__ __forceinline__ void StoreCodes(const Codes& codes, At at) const {
@@ -151,18 +169,18 @@ class Encoder {
   // The same for two adjacent chunks, from an even one, of a format with regions of one or two.
   // They share their stores, and need no other lane.
   template <DType kType>
-  __device__ __forceinline__ void WritePair(const Chunk<kType> (&values)[2], At first, At second,
-                                            bool pads = false) const {
+  __device__ __forceinline__ void WritePair(const Chunk<kType>& left, const Chunk<kType>& right,
+                                            At first, At second, bool pads = false) const {
     if constexpr (kGeneral && kLanes == 1) {
-      Write(values[0], first, pads);
-      Write(values[1], second, pads);
+      Write(left, first, pads);
+      Write(right, second, pads);
     } else {
       uint32_t stored = 0;
       if (first.count > 0) {
-        const uint32_t amaxes[2] = {values[0].Amax(), values[1].Amax()};
+        const uint32_t amaxes[2] = {left.Amax(), right.Amax()};
         const Scale one = ScaleFor(kLanes == 1 ? amaxes[0] : Max(amaxes[0], amaxes[1]));
         const Scale other = kLanes == 1 ? ScaleFor(amaxes[1]) : one;
-        const Codes low = Encode(values[0], one, first), high = Encode(values[1], other, second);
+        const Codes low = Encode(left, one, first), high = Encode(right, other, second);
         if constexpr (kCodeBytes == 8) {
           Store<16, kGeneral>(planes().data.At(first.row, ChunkOffset<F>(first.chunk)),
                               {low.word[0], low.word[1], high.word[0], high.word[1]});
@@ -180,7 +198,64 @@ class Encoder {
     }
   }
 
+  __device__ __forceinline__ const QuantizedPlanes& planes() const {
+    return kTransposed ? task_.transposed : task_.rowwise;
+  }
+
+  __device__ __forceinline__ ElementIndices Indices(uint32_t row, uint32_t chunk) const {
+    const uint64_t row_stride = kTransposed ? 1 : task_.index_pitch;
+    const uint64_t stride = kTransposed ? task_.index_pitch : 1;
+    return {task_.first_index + row * row_stride + uint64_t{chunk} * kChunk * stride, stride};
+  }
+
  private:
+  template <DType kType>
+  __device__ __forceinline__ Codes EncodeFinite(const Chunk<kType>& values, const Scale& scale,
+                                                At at) const {
+    if constexpr (kTrains<F>) {
+      if (task_.stochastic) return Dither(values, scale.factor, at);
+    } else if (kGeneral && task_.stochastic) {
+      return CallPackStochastic<Element>(Map(values, [&](float x) { return scale.Apply(x); }),
+                                         task_.Seed(), Indices(at.row, at.chunk));
+    }
+    return RoundToNearest(values, scale);
+  }
+
+  template <DType kType>
+  __device__ __forceinline__ Codes RoundToNearest(const Chunk<kType>& values,
+                                                  const Scale& scale) const {
+#if !QD_HAS_NARROW_CVT
+    if constexpr (!kGeneral && std::is_same_v<Element, E2M1> && kType != DType::kF32) {
+      if constexpr (kHasGlobalScale<F>) {
+        if (!Scale::HasModerateFactors(context_))
+          return CallPackScaled<Scale>(values, scale.factor);
+        return PackBlock<F>(values, scale.factor);
+      } else if constexpr (kType == DType::kBf16) {
+        return PackShiftedE2m1<F::kFbgemm>(values, scale.factor);
+      } else if constexpr (!F::kFbgemm) {
+        return PackScaledE2m1(values, scale.factor, values);
+      }
+    }
+#endif
+    const ChunkValues scaled = Map(values, [&](float x) {
+      // Only a scale that was capped, or given, can be too small for its region.
+      if constexpr (Scale::kDivides)
+        return scale.template Apply < kGeneral || kUsesTensorAmax < F >> (x);
+      return F::kFbgemm ? BreakTieAway(scale.Apply(x)) : scale.Apply(x);
+    });
+    return context_.software ? CallPackInSoftware<Element>(scaled) : Pack<Element>(scaled);
+  }
+
+  template <DType kType>
+  __device__ __forceinline__ Codes Dither(const Chunk<kType>& values, float factor, At at) const {
+    const ChunkRandomness random(task_.Seed(), Indices(at.row, at.chunk).first, kTransposed);
+    if constexpr (kType != DType::kF32) {
+      if (!context_.software && Scale::HasModerateFactors(context_))
+        return PackDitheredE2m1(values, factor, Narrow<kType>{values}.PlusZero(), random);
+    }
+    return CallPackDithered(values, factor, random);
+  }
+
   template <class Word>
   __device__ __forceinline__ void StoreWord(uint8_t* to, Word word) const {
     if (scatters_) return StoreScattered(to, word);
@@ -193,16 +268,6 @@ class Encoder {
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) mapped.at[i] = function(values[i]);
     return mapped;
-  }
-
-  __device__ __forceinline__ const QuantizedPlanes& planes() const {
-    return kTransposed ? task_.transposed : task_.rowwise;
-  }
-
-  __device__ __forceinline__ ElementIndices Indices(uint32_t row, uint32_t chunk) const {
-    const uint64_t row_stride = kTransposed ? 1 : task_.index_pitch;
-    const uint64_t stride = kTransposed ? task_.index_pitch : 1;
-    return {task_.first_index + row * row_stride + uint64_t{chunk} * kChunk * stride, stride};
   }
 
   const Task& task_;

@@ -19,6 +19,8 @@ struct BodyDefaults {
   // Blocks that must fit on a multiprocessor, which bounds the registers. A memory-bound kernel
   // on Hopper needs about 48 KiB of loads in flight on each.
   static constexpr int kMinBlocks = 1;
+  // The blocks of a lone task start in clusters of this many, on a GPU that has clusters.
+  static constexpr int kCluster = 1;
 };
 
 // Ada and consumer Blackwell hold 1536 threads, and the others 2048.
@@ -35,6 +37,13 @@ constexpr int FittingBlocks(int threads, int wanted) {
 __device__ __forceinline__ void AwaitEarlierKernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Waits for the other blocks of the cluster that have not ended. It orders no access.
+__device__ __forceinline__ void AwaitCluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;\nbarrier.cluster.wait.aligned;");
 #endif
 }
 
@@ -113,8 +122,12 @@ __global__ void __launch_bounds__(Body::kThreads,
 
 template <class Body>
 KernelForm LoneForm() {
-  return {reinterpret_cast<const void*>(RunOne<Body>), Body::Plan, Body::kThreads,
-          Body::kSharedBytes};
+  return {reinterpret_cast<const void*>(RunOne<Body>),
+          Body::Plan,
+          Body::kThreads,
+          Body::kSharedBytes,
+          true,
+          Body::kCluster};
 }
 
 template <class Body>
@@ -243,6 +256,10 @@ __device__ __forceinline__ uint32_t BlockMax(uint32_t value) {
   if (lane == 0) of_warp[threadIdx.x / 32] = value;
   __syncthreads();
   return LaneMax<32>(lane < blockDim.x / 32 ? of_warp[lane] : 0);
+}
+
+__device__ __forceinline__ void RaiseAmax(uint32_t* so_far, uint32_t amax) {
+  atomicMax(so_far, IsFinite(amax) ? amax : kQuietNanBits);
 }
 
 }  // namespace quantd::cuda

@@ -6,38 +6,56 @@
 namespace quantd::cuda {
 namespace {
 
-template <class F, class Source>
-KernelForm FormFrom(const Choice& choice) {
-  using RowBlocks = QuantizeRowBlocks<F, Source, 2>;
-  static_assert(RowBlocks::kColumns == kMaxHeldColumns);
-  if constexpr (std::is_same_v<Source, NormSource<false>>) {
+// For a BF16 task that is alone and lean.
+template <class F, class O>
+KernelForm SpecialForm(const Task& task, bool large) {
+  using Source = SourceOf<O, DType::kBf16>;
+  if constexpr (O::kNormalizes && !O::kAdds) {
     // With no residual a thread has half the bytes in flight, unless it holds twice the chunks.
     using Wide = QuantizeRowBlocks<F, Source, 4, 4, 256>;
-    if (choice.lone != nullptr && choice.large && choice.lone->columns >= Wide::kColumns / 2 &&
-        choice.lone->columns <= Wide::kColumns)
+    if (large && task.columns >= Wide::kColumns / 2 && task.columns <= Wide::kColumns)
       return LoneForm<Wide>();
   }
-  if constexpr (Source::kNormalizes && !std::is_void_v<F>) {
-    using Norms = QuantizeNorms<F, std::is_same_v<Source, NormSource<true>>>;
-    if (choice.lone != nullptr && choice.large && Norms::Takes(*choice.lone))
-      return Norms::Form(*choice.lone);
+  if constexpr (std::is_void_v<F>) {
+    return {};
+  } else if constexpr (O::kNormalizes) {
+    using Norms = QuantizeNorms<F, O::kAdds>;
+    if (large && Norms::Takes(task)) return Norms::Form(task);
+  } else if constexpr (O::kResultRuns > 1 && F::kRegionColumns != kWhole) {
+    if (QuantizeRuns<F, Source>::Takes(task)) return LoneForm<QuantizeRuns<F, Source>>();
+  } else if constexpr (FormatOf<F>()->swizzles()) {
+    if (task.swizzled()) return LoneForm<QuantizeStrips<F, Source, 1, 8>>();
   }
+  return {};
+}
+
+template <class F, class Source>
+auto UsualBody() {
+  using RowBlocks = QuantizeRowBlocks<F, Source, 2>;
+  static_assert(RowBlocks::kColumns == kMaxHeldColumns);
   if constexpr (Source::kNormalizes || RowBlocks::Lanes() == 0) {
-    return FormOf<RowBlocks>(choice);
+    return RowBlocks{};
   } else {
-    if constexpr (FormatOf<F>()->swizzles()) {
-      if (choice.lone != nullptr && choice.lone->swizzled())
-        return LoneForm<QuantizeStrips<F, Source, 1, 8>>();
-    }
-    return FormOf<QuantizeByRow<F, Source, 1>>(choice);
+    return QuantizeByRow<F, Source, 1>{};
   }
 }
 
+template <class F, class O, DType kType>
+using Usual = decltype(UsualBody<F, SourceOf<O, kType>>());
+
 template <class F>
 KernelForm FormInto(const Choice& choice) {
-  if (choice.kernel.fused == FusedOp::kSiluMul) return FormFrom<F, SiluMulSource>(choice);
-  if (choice.kernel.fused == FusedOp::kRmsNorm) return FormFrom<F, NormSource<false>>(choice);
-  return FormFrom<F, NormSource<true>>(choice);
+  KernelForm form;
+  VisitFusedOp(choice.kernel.fused, [&]<class O>(O) {
+    if (choice.kernel.dtype == DType::kF16) {
+      // Few models use F16, so it has only the form that takes any task.
+      form = BatchForm<Usual<F, O, DType::kF16>>();
+      return;
+    }
+    if (choice.lone != nullptr) form = SpecialForm<F, O>(*choice.lone, choice.large);
+    if (form.function == nullptr) form = FormOf<Usual<F, O, DType::kBf16>>(choice);
+  });
+  return form;
 }
 
 }  // namespace

@@ -47,6 +47,13 @@ struct Grid {
   Divisor strips, band_tiles;
   // A band is 2^band_log2 tiles high, and 2^row_lanes_log2 threads share a row.
   uint32_t band_log2 = 0, row_lanes_log2 = 0;
+  // All the tiles, and those of one block.
+  uint32_t tiles = 0, turns = 0;
+  // For each output, the bytes to the scales of the next tile down, of the next across, and of the
+  // eighth row.
+  struct ScaleSteps {
+    uint32_t down, across, turn;
+  } scale_steps[2] = {};
   // The blocks before those that only write the padding of scales.
   uint32_t work_blocks = 0;
   // The traffic-only kernel's.
@@ -90,6 +97,9 @@ struct KernelForm {
   Grid (*plan)(const Task&) = nullptr;
   int threads = 0;
   int shared_bytes = 0;
+  // Whether it takes its task by value, and no Batch.
+  bool lone = false;
+  uint32_t cluster = 1;
 };
 
 inline constexpr int64_t kLargeElements = int64_t{1} << 26;
@@ -99,7 +109,7 @@ inline constexpr int64_t kMaxHeldColumns = 32768;
 // What a kernel's form is chosen by.
 struct Choice {
   Kernel kernel;
-  // The task, if it is alone and lean. Its form takes it by value, and any other takes a Batch.
+  // The task, if it is alone and lean. Its form may then take it by value.
   const Task* lone = nullptr;
   bool large = false;
 };
@@ -109,13 +119,14 @@ KernelForm QuantizeForm(const Choice& choice);
 KernelForm FusedForm(const Choice& choice);
 // kQuantize and kCompare.
 KernelForm CalibratedForm(const Choice& choice);
-KernelForm TransposeForm(const Choice& choice);
+// Transposed output, and regions of several rows that each store the scale.
+KernelForm TilesForm(const Choice& choice);
 KernelForm DequantizeForm(const Choice& choice);
 // kAmax and kCompare.
 KernelForm ReduceForm(const Choice& choice);
 KernelForm TrafficForm(const Choice& choice);
 
-// Writes the global scale that an nvfp4 task uses to `to`.
+// Runs WriteGlobalScales.
 cudaError_t StoreGlobalScale(const Task& task, float* to, cudaStream_t stream);
 
 }  // namespace quantd::cuda

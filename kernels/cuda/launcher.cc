@@ -15,30 +15,36 @@ bool HasRareOption(const Kernel& kernel, const Task& task) {
   const bool plain = task.layout == ScaleLayout::kPlain;
   if (task.context.software) return true;
   if (kernel.op == Op::kDequantize) {
-    return task.context.global_divides || task.amax_in_result ||
+    return task.context.global_divides || task.amax.bytes != nullptr ||
            task.global_scale.bytes != nullptr || (!plain && !task.swizzled());
   }
-  if (kernel.fused != FusedOp::kNone && task.columns > kMaxHeldColumns) return true;
+  if (kernel.fused != FusedOp::kNone && (task.columns > kMaxHeldColumns || task.fused.f32_weight))
+    return true;
   // A cap, or the end of F16's range, can leave a scale too small for its region.
   const bool clips = std::isfinite(task.context.amax_cap) ||
                      (task.context.rounding == ScaleRounding::kF16 && kernel.dtype != DType::kF16);
   const bool lean_search =
       plain && kernel.fused == FusedOp::kNone && kernel.orientation == Orientation::kRowwise;
+  // A lean kernel may count a chunk's place with no row number.
+  const bool lean_stochastic =
+      kernel.format == FormatOf<NvFp4Training>() && std::cmp_equal(task.index_pitch, task.columns);
   return kernel.op == Op::kQuantize &&
-         (task.stochastic || (task.context.rule == Rule::kSearch && !lean_search) || clips);
+         ((task.stochastic && !lean_stochastic) ||
+          (task.context.rule == Rule::kSearch && !lean_search) || clips);
 }
 
 // See PlannedTask::lean.
 bool IsLean(const Kernel& kernel, Task& task) {
   if (kernel.op == Op::kTraffic || kernel.op == Op::kCompare) return true;
   const bool along_rows = kernel.op != Op::kAmax && kernel.format->region_rows == 1;
-  const bool transposes = kernel.orientation != Orientation::kRowwise;
+  const bool tiles = kernel.op == Op::kQuantize &&
+                     (kernel.orientation != Orientation::kRowwise || kernel.format->block_rows > 1);
   // These kernels may take chunks in pairs.
-  const bool pairs = kernel.op == Op::kQuantize && (transposes || task.swizzled());
+  const bool pairs = kernel.op == Op::kQuantize && (tiles || task.swizzled());
   const int64_t least = pairs ? 2 * kChunk : kChunk;
   const int64_t step = std::max<int64_t>(along_rows ? kernel.format->region_columns : 0, least);
   if (HasRareOption(kernel, task) || task.columns % step != 0) return false;
-  if (transposes && task.rows % least != 0) return false;
+  if (tiles && task.rows % least != 0) return false;
   const Cast cast{kernel,
                   Window::Whole(task.rows, task.columns),
                   {.scale_layout = task.layout, .wide_output = task.wide.bytes != nullptr}};
@@ -52,8 +58,8 @@ bool IsLean(const Kernel& kernel, Task& task) {
     const Extent extent = cast.ExtentOf(part);
     const Plane& plane = *planes[part];
     // A fused op's kernels find each row by its number.
-    const bool may_have_gaps =
-        kernel.fused != FusedOp::kNone && (part == kValues || part == kResidual);
+    const bool may_have_gaps = kernel.fused != FusedOp::kNone &&
+                               (part == kValues || part == kResidual || part == kGradient);
     const bool scales = part == kScale || part == kTransposedScale;
     return reinterpret_cast<uintptr_t>(plane.bytes) % 16 == 0 &&
            (may_have_gaps ? plane.pitch % 16 == 0 : plane.pitch == extent.row_bytes) &&
@@ -61,9 +67,9 @@ bool IsLean(const Kernel& kernel, Task& task) {
   });
 }
 
-// Whether the device runs code that calls AwaitEarlierKernels. Code for an older one does not, even
-// where the driver compiles it for this one.
-bool MayOverlap(const void* function) {
+// Whether the device runs code that calls AwaitEarlierKernels and knows clusters. Code for an older
+// one does not, even where the driver compiles it for this one.
+bool RunsHopperCode(const void* function) {
   static std::array<std::atomic<int>, 64> versions;
   int device = 0;
   if (cudaGetDevice(&device) != cudaSuccess || device >= std::ssize(versions)) return false;
@@ -84,8 +90,7 @@ KernelForm ChooseForm(const Choice& choice) {
   if (kernel.calibrated) return CalibratedForm(choice);
   switch (kernel.op) {
     case Op::kQuantize:
-      return kernel.orientation == Orientation::kRowwise ? QuantizeForm(choice)
-                                                         : TransposeForm(choice);
+      return kernel.orientation == Orientation::kRowwise ? QuantizeForm(choice) : TilesForm(choice);
     case Op::kDequantize:
       return DequantizeForm(choice);
     case Op::kAmax:
@@ -107,12 +112,12 @@ PlannedTask Classify(const Kernel& kernel, Task task) {
 
 Call Call::Of(const Kernel& kernel, const Task& task, bool as_if_large) {
   PlannedTask planned = Classify(kernel, task);
-  const bool by_value = planned.lean && task.row_counts.bytes == nullptr;
-  const KernelForm form = ChooseForm({kernel, by_value ? &planned.task : nullptr,
+  const bool lone = planned.lean && task.row_counts.bytes == nullptr;
+  const KernelForm form = ChooseForm({kernel, lone ? &planned.task : nullptr,
                                       as_if_large || task.rows * task.columns >= kLargeElements});
   planned.grid = form.plan(planned.task);
   Call call = Of(form, {&planned, 1});
-  call.batch.repeats = by_value ? 1 : Repeats(planned.grid.blocks * task.experts * call.threads);
+  call.batch.repeats = form.lone ? 1 : Repeats(planned.grid.blocks * task.experts * call.threads);
   call.blocks = CeilDiv(planned.grid.blocks, call.batch.repeats);
   if (task.row_counts.bytes != nullptr)
     call.batch.expert_scale_rows = ExpertScaleRows(kernel, task);
@@ -141,14 +146,17 @@ cudaError_t Call::Issue(cudaStream_t stream) const {
         form.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes);
     if (error != cudaSuccess) return error;
   }
-  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
+                                      {.id = cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {form.cluster, 1, 1};
+  const uint32_t wanted = form.cluster > 1 ? 2 : 1;
   const cudaLaunchConfig_t config{.gridDim = {blocks, static_cast<uint32_t>(lone.task.experts)},
                                   .blockDim = threads,
                                   .dynamicSmemBytes = static_cast<size_t>(form.shared_bytes),
                                   .stream = stream,
-                                  .attrs = &overlap,
-                                  .numAttrs = MayOverlap(form.function) ? 1U : 0U};
+                                  .attrs = attributes,
+                                  .numAttrs = RunsHopperCode(form.function) ? wanted : 0U};
   // A lone form takes only the first.
   const void* arguments[] = {&lone, &batch};
   return cudaLaunchKernelExC(&config, form.function, const_cast<void**>(arguments));

@@ -68,7 +68,9 @@ KernelForm RowsForm(const Choice& choice) {
 KernelForm QuantizeForm(const Choice& choice) {
   KernelForm form;
   VisitFormat(choice.kernel.format, [&]<class F>(F) {
-    if constexpr (F::kRegionRows == kWhole) {
+    if constexpr (F::kBlockRows > 1) {
+      form = TilesForm(choice);
+    } else if constexpr (F::kRegionRows == kWhole) {
       form = FormFor<QuantizeTensor, F>(choice);
     } else if constexpr (F::kRegionColumns == kWhole) {
       form = ByType(choice, [&]<DType kType> { return RowsForm<F, kType>(choice); });

@@ -66,6 +66,33 @@ struct QuantizeByRow : BodyDefaults {
   }
 };
 
+// An op with several result runs, of which a thread casts a chunk of each. For lean tasks whose
+// runs need no padding at their ends.
+template <class F, class Source>
+struct QuantizeRuns : BodyDefaults {
+  static constexpr int kThreads = 128, kMinBlocks = 9;
+
+  static Grid Plan(const Task& task) {
+    Task run = task;
+    run.columns /= Source::kRuns;
+    return GridOfChunks(run, F::kRegionColumns / kChunk, kThreads, task.layout);
+  }
+
+  static bool Takes(const Task& task) {
+    return int64_t{Plan(task).row_chunks.value} * kChunk * Source::kRuns == task.columns;
+  }
+
+  template <bool kGeneral>
+  static __device__ __forceinline__ void Run(const Task& task, const Grid& grid, uint32_t block) {
+    auto at = Position<kGeneral>::NthByRow(grid, block * kThreads + threadIdx.x);
+    const auto results = Source::Apply(task.fused, Source::LoadRuns(task, at));
+    const Encoder<F, kGeneral> encoder(task, task.layout);
+#pragma unroll
+    for (int i = 0; i < Source::kRuns; ++i, at.chunk += grid.whole_chunks)
+      encoder.Write(Keeping<Source>(task, results.run[i], at), at, at.row < grid.padded_rows);
+  }
+};
+
 // Swizzled scales. A tile keeps the scales of rows 32 apart side by side, so a warp takes a strip
 // of such rows, and a thread one chunk or adjacent pairs. With four lanes to a row, on its first
 // turn:
@@ -116,7 +143,7 @@ struct QuantizeStrips : BodyDefaults {
       if constexpr (kHeld == 1) {
         encoder.Write(held[0], at[0], pads);
       } else {
-        encoder.WritePair({held[i], held[i + 1]}, at[i], at[i + 1], pads);
+        encoder.WritePair(held[i], held[i + 1], at[i], at[i + 1], pads);
       }
     }
   }
@@ -199,16 +226,7 @@ struct QuantizeTensor : BodyDefaults {
     const Encoder<F, kGeneral> encoder(task);
     const auto scale = encoder.ScaleFor(encoder.context().tensor_amax);
     if (block == 0 && threadIdx.x == 0) encoder.StoreScale(scale.stored, 0, 0);
-    auto codes = encoder.Encode(values, scale, at);
-    // A supplied amax cannot answer for a NaN, so the element's own code does.
-    if (scale.finite && !IsFinite(values.Amax())) {
-      encoder.NoteNonfinite();
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) {
-        if (IsFinite(MagnitudeBits(values[i]))) continue;
-        codes.word[i / 4] = (codes.word[i / 4] & ~(0xFFU << (i % 4 * 8))) | kE4m3Nan << (i % 4 * 8);
-      }
-    }
+    const auto codes = encoder.Encode(values, scale, at);
     if (at.count > 0) encoder.StoreCodes(codes, at);
   }
 };

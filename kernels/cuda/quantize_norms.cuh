@@ -8,6 +8,8 @@
 
 namespace quantd::cuda {
 
+using Bf16Chunk = Narrow<DType::kBf16>;
+
 // A warp's part of one row, in shared memory. Lanes copy adjacent vectors and then take four each,
 // and the vectors are permuted so that neither has a bank conflict.
 class WarpPairs {
@@ -166,7 +168,7 @@ struct QuantizeNorms : BodyDefaults {
 #pragma unroll
       for (int i = 0; i < 2; ++i) pair[i] = Source::Normalize(task, pair[i], weights[i], r);
       if constexpr (F::Element::kStoredBits == 4) {
-        encoder.WritePair(pair, at[0], at[1], pads);
+        encoder.WritePair(pair[0], pair[1], at[0], at[1], pads);
       } else {
         WriteFp8(encoder, pair, at[0], pads);
       }

@@ -83,7 +83,9 @@ struct QuantizeBlocks : BodyDefaults {
     Grid grid = GridOfRows(task);
     const int64_t across = CeilDiv<int64_t>(task.columns, F::kRegionColumns);
     grid.band_tiles = Divisor::Of(across);
-    grid.blocks = across * CeilDiv<int64_t>(task.rows, F::kRegionRows);
+    grid.row_step = F::kRegionRows;
+    grid.padded_rows = RoundUp(grid.rows, grid.row_step);
+    grid.blocks = across * (grid.padded_rows / F::kRegionRows);
     return grid;
   }
 

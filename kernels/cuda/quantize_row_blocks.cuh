@@ -90,8 +90,8 @@ struct QuantizeRowBlocks : BodyDefaults {
       for (uint32_t i = kHeld; kGeneral && takes(i); ++i)
         note(LaneSum<kSegmentChunks>(Source::Squares(again(at(i)))), i);
       // The weights arrive during the wait, if there are registers for them.
-      constexpr int kEarly = kHeld <= 2 ? kHeld : 0;
-      Values weights[kHeld];
+      constexpr int kEarly = kHeld <= 2 && !kGeneral ? kHeld : 0;
+      typename Source::template Weights<kGeneral> weights[kHeld];
 #pragma unroll
       for (int i = 0; i < kEarly; ++i) weights[i] = Source::LoadWeights(task, at(i));
       __syncthreads();
@@ -127,7 +127,7 @@ struct QuantizeRowBlocks : BodyDefaults {
       });
       amax = BlockMax(amax);
       if constexpr (std::is_void_v<F>) {
-        if (threadIdx.x == 0) atomicMax(&task.result->amax, IsFinite(amax) ? amax : kQuietNanBits);
+        if (threadIdx.x == 0) RaiseAmax(task.amaxes(), amax);
       } else {
         const Encoder<F, kGeneral> encoder(task);
         const auto scale = encoder.ScaleFor(amax);

@@ -1,18 +1,14 @@
-// Transposed and both-ways quantize. A thread block reads a 128x128 tile into shared memory, and
-// casts its columns from there, and its rows too if they are wanted.
+// Transposed and both-ways quantize, and square blocks, of any task. A thread block reads a tile
+// into shared memory, and casts its rows and its columns from there.
 #pragma once
 
-#include "kernels/cuda/encode.cuh"
+#include "kernels/cuda/quantize_quarters.cuh"
 
 namespace quantd::cuda {
 
-inline constexpr int kSide = 128;
-inline constexpr int kSideChunks = kSide / kChunk;
-
 // A tile in shared memory. Eight lanes write a row or read a column together, and the vectors of
-// each row are permuted so that neither has a bank conflict. With kPairs, it is read two chunks at
-// a time, by four lanes.
-template <DType kType, bool kPairs>
+// each row are permuted so that neither has a bank conflict.
+template <DType kType>
 class SharedTile {
  public:
   using Values = Chunk<kType>;
@@ -69,142 +65,102 @@ class SharedTile {
     }
   }
 
-  // A warp takes the eight columns of one vector. Lane 4c + q gets pair q of column c: ldmatrix
-  // gives it two rows of each 8x8 matrix, whose rows may be anywhere.
-  __device__ __forceinline__ void GetColumnPairs(int vector, Values (&pair)[2]) const {
-    const int lane = threadIdx.x % 32;
-    const auto top = static_cast<uint32_t>(__cvta_generic_to_shared(
-        vectors_ + Place(lane % 8 / 2 * 32 + lane / 8 * 2 + lane % 2, vector)));
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      uint32_t* words = pair[i / 2].word + i % 2 * 4;
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                   : "r"(top + i * 8 * kRowVectors * 16)
-                   : "memory");
-    }
-  }
-
  private:
   static __device__ __forceinline__ int Place(int row, int vector) {
-    if (kPairs) return row * kRowVectors + (vector ^ (vector / 8 * 2) ^ (row / 32 * 2 + row % 2));
     return row * kRowVectors + (vector ^ (vector / 8) ^ (row / kChunk));
   }
 
   Vector* vectors_;
 };
 
-// Tiles are visited down bands of tile rows, so that the blocks that run together write long runs
-// of the output's rows: tall bands for transposed output alone, and low ones for both. With kPairs,
-// a lean task's threads cast two adjacent chunks at a time.
-template <class F, DType kType, bool kPairs>
+template <class F, DType kType>
 struct QuantizeTiles : BodyDefaults {
+  using Tile = SharedTile<kType>;
   static constexpr bool kSharesMemory = true;
   static constexpr int kSharedBytes = kSide * kSide * SizeOf(kType);
-  static constexpr int kMinBlocks = kType == DType::kF32 ? 3 : 5;
+  static constexpr int kMinBlocks = kType == DType::kF32 ? 3 : 4;
   // NVFP4 is bound by arithmetic, and gains nothing by the hint.
   static constexpr bool kScatters = !kHasGlobalScale<F>;
   static constexpr int kRowStep = kThreads / kSideChunks;
-  static constexpr int kHeld = kSide / kRowStep;
 
   static Grid Plan(const Task& task) {
-    Grid grid = GridOfRows(task);
-    const int64_t down = CeilDiv<int64_t>(task.rows, kSide);
-    const uint32_t tallest = task.rowwise.data.bytes == nullptr ? 7 : 2;
-    while (grid.band_log2 < tallest && 2 << grid.band_log2 <= down) ++grid.band_log2;
-    const int64_t band_tiles = CeilDiv<int64_t>(task.columns, kSide) << grid.band_log2;
-    grid.band_tiles = Divisor::Of(band_tiles);
-    grid.blocks = grid.work_blocks = band_tiles * CeilDiv<int64_t>(down, 1 << grid.band_log2);
-    const int64_t padding = Max(PaddingOf(task, false).total, PaddingOf(task, true).total);
-    grid.blocks += CeilDiv<int64_t>(padding, kThreads);
-    return grid;
-  }
-
-  static QD_SHARED ScalePadding PaddingOf(const Task& task, bool transposed) {
-    return {task.layout, transposed ? task.columns : task.rows,
-            CeilDiv<int64_t>(transposed ? task.rows : task.columns, F::kRegionColumns)};
-  }
-
-  // Extra blocks at the end of the grid write the zeros around the scales.
-  template <bool kTransposed>
-  static __device__ __noinline__ void ClearPadding(const Task& task, int64_t i) {
-    const ScalePadding padding = PaddingOf(task, kTransposed);
-    if (i >= padding.total) return;
-    const bool beside = i < padding.beside;
-    const int64_t width = padding.extra_columns + (beside ? 0 : padding.columns);
-    const int64_t n = beside ? i : i - padding.beside;
-    Encoder<F, true, kTransposed>(task, task.layout)
-        .StoreScale(0, n / width + (beside ? 0 : padding.rows),
-                    n % width + (beside ? padding.columns : 0));
-  }
-
-  static __device__ __forceinline__ void CastPairs(const Task& task, const Grid& grid,
-                                                   const SharedTile<kType, true>& tile,
-                                                   uint32_t tile_row, uint32_t tile_column) {
-    using At = Position<false>;
-    const int chunk = threadIdx.x % 4 * 2;
-    if (task.rowwise.data.bytes != nullptr) {
-      const Encoder<F, false> encoder(task, task.layout, kScatters);
-#pragma unroll 1
-      for (int row = threadIdx.x / 4; row < kSide; row += kThreads / 4) {
-        const Chunk<kType> pair[2] = {tile.GetRow(row, chunk), tile.GetRow(row, chunk + 1)};
-        const At at = At::At(grid, tile_row * kSide + row, tile_column * kSideChunks + chunk);
-        encoder.WritePair(pair, at, {at.row, at.chunk + 1, at.count});
-      }
+    if constexpr (kType == DType::kF32) {
+      return GridOfTiles<F>(task, task.rowwise.data.bytes == nullptr ? 7 : 2);
+    } else {
+      return QuantizeQuarters<F, kType, false>::Plan(task);
     }
-    const Encoder<F, false, /*kTransposed=*/true> encoder(task, task.layout, kScatters);
-    const uint32_t down = tile_row * kSideChunks + chunk;
-#pragma unroll 1
-    for (int column = threadIdx.x / 4; column < kSide; column += kThreads / 4) {
-      Chunk<kType> pair[2];
-      tile.GetColumnPairs(column / 8, pair);
-      const uint32_t row = tile_column * kSide + column;
-      const int count = row < grid.whole_chunks * kChunk && down * kChunk < grid.rows ? kChunk : 0;
-      encoder.WritePair(pair, {row, down, count}, {row, down + 1, count});
+  }
+
+  // The amax of each square block of the tile. The whole thread block must call this.
+  static __device__ __forceinline__ const uint32_t* BlockAmaxes(const Tile& tile) {
+    __shared__ uint32_t amaxes[kSideChunks * kSideChunks];
+    const int block = threadIdx.x / 4;
+    uint32_t amax = 0;
+    for (int row = threadIdx.x % 4; row < F::kBlockRows; row += 4)
+      amax = Max(amax, tile.GetRow(block / kSideChunks * kChunk + row, block % kSideChunks).Amax());
+    amaxes[block] = LaneMax<4>(amax);
+    __syncthreads();
+    return amaxes;
+  }
+
+  // `block_amax` is for square blocks. The whole warp must call this.
+  template <bool kGeneral, bool kTransposed>
+  static __device__ __forceinline__ void Write(const Encoder<F, kGeneral, kTransposed>& encoder,
+                                               const Chunk<kType>& values, Position<kGeneral> at,
+                                               const uint32_t* block_amax) {
+    if constexpr (F::kRegionRows == kWhole || F::kBlockRows > 1) {
+      if (at.count == 0) return;
+      const auto scale =
+          encoder.ScaleFor(F::kBlockRows > 1 ? *block_amax : encoder.context().tensor_amax);
+      encoder.StoreCodes(encoder.Encode(values, scale, at), at);
+      if (F::kBlockRows > 1) encoder.StoreScale(scale.stored, at.row, at.chunk);
+    } else {
+      encoder.Write(values, at);
     }
   }
 
   template <bool kGeneral>
   static __device__ __forceinline__ void Run(const Task& task, const Grid& grid, uint32_t block) {
-    extern __shared__ __align__(128) Vector shared[];
-    if (block >= grid.work_blocks) {
-      const int64_t i = int64_t{block - grid.work_blocks} * kThreads + threadIdx.x;
-      if (task.rowwise.data.bytes != nullptr) ClearPadding<false>(task, i);
-      return ClearPadding<true>(task, i);
+    if constexpr (!kGeneral && kType != DType::kF32) {
+      QuantizeQuarters<F, kType, false>::template Run<false>(task, grid, block);
+    } else if (block >= grid.work_blocks) {
+      TileRest<F>::Run(task, block - grid.work_blocks);
+    } else if (const TileAt at = TileAt::Nth(grid, block); at.row * kSide < grid.rows) {
+      Cast<kGeneral>(task, grid, at);
     }
-    const uint32_t band = grid.band_tiles.Divide(block);
-    const uint32_t within = block - band * grid.band_tiles.value;
-    const uint32_t tile_column = within >> grid.band_log2;
-    const uint32_t tile_row = (band << grid.band_log2) + within - (tile_column << grid.band_log2);
-    if (tile_row * kSide >= grid.rows) return;
-    const int lane = threadIdx.x % kSideChunks;
-    const int line = threadIdx.x / kSideChunks;
-    using Tile = SharedTile<kType, kPairs && !kGeneral>;
-    Tile tile(shared);
+  }
 
-    const uint32_t first_row = tile_row * kSide + line;
-    const uint32_t chunk = tile_column * kSideChunks + lane;
-    const auto at = [&](int i) {
-      return Position<kGeneral>::At(grid, first_row + i * kRowStep, chunk);
+  template <bool kGeneral>
+  static __device__ __forceinline__ void Cast(const Task& task, const Grid& grid, TileAt place) {
+    extern __shared__ __align__(128) Vector shared[];
+    const int lane = threadIdx.x % kSideChunks, line = threadIdx.x / kSideChunks;
+    const uint32_t top = place.row * kSide;
+    const auto at = [&](int row) {
+      return Position<kGeneral>::At(grid, top + row, place.column * kSideChunks + lane);
     };
+    Tile tile(shared);
     if constexpr (kGeneral) {
 #pragma unroll 2
-      for (int i = 0; i < kHeld; ++i)
-        tile.Put(line + i * kRowStep, lane, Chunk<kType>::Load(task.values, at(i)));
+      for (int row = line; row < kSide; row += kRowStep)
+        tile.Put(row, lane, Chunk<kType>::Load(task.values, at(row)));
     } else {
-      tile.template Fill<kThreads>(task.values, tile_row * kSide,
-                                   Min<uint32_t>(grid.rows - tile_row * kSide, kSide), tile_column);
+      tile.template Fill<kThreads>(task.values, top, Min<uint32_t>(grid.rows - top, kSide),
+                                   place.column);
     }
     __syncthreads();
-    if constexpr (kPairs && !kGeneral) return CastPairs(task, grid, tile, tile_row, tile_column);
+    const uint32_t* amaxes = F::kBlockRows > 1 ? BlockAmaxes(tile) : nullptr;
     if (task.rowwise.data.bytes != nullptr) {
       const Encoder<F, kGeneral> encoder(task, task.layout, kScatters);
 #pragma unroll 2
-      for (int i = 0; i < kHeld; ++i) encoder.Write(tile.GetRow(line + i * kRowStep, lane), at(i));
+      for (int i = 0; i < kSide / kRowStep; ++i) {
+        const int row = line + i * kRowStep;
+        Write(encoder, tile.GetRow(row, lane), at(row), amaxes + row / kChunk * kSideChunks + lane);
+      }
     }
+    if (task.transposed.data.bytes == nullptr) return;
 
     const Encoder<F, kGeneral, /*kTransposed=*/true> encoder(task, task.layout, kScatters);
-    const uint32_t chunk_down = tile_row * kSideChunks + lane;
+    const uint32_t chunk_down = place.row * kSideChunks + lane;
     const int count = Min(Max<int>(grid.rows - chunk_down * kChunk, 0), kChunk);
 #pragma unroll 1
     for (int word = line; word < Tile::kRowVectors * 4; word += kRowStep) {
@@ -212,8 +168,11 @@ struct QuantizeTiles : BodyDefaults {
       tile.GetColumns(word, lane, columns);
 #pragma unroll
       for (int i = 0; i < Tile::kColumnsPerWord; ++i) {
-        const uint32_t column = tile_column * kSide + word * Tile::kColumnsPerWord + i;
-        encoder.Write(columns[i], {column, chunk_down, column < task.columns ? count : 0});
+        const uint32_t within = word * Tile::kColumnsPerWord + i,
+                       column = place.column * kSide + within;
+        if (kTrains<F> && task.hadamard) columns[i] = Transformed(columns[i]);
+        Write(encoder, columns[i], {column, chunk_down, column < task.columns ? count : 0},
+              amaxes + lane * kSideChunks + within / kChunk);
       }
     }
   }

@@ -1,5 +1,5 @@
 // The kernels that reduce a tensor to a few numbers: amax, and the error of a round trip.
-#include "kernels/cuda/chunk.cuh"
+#include "kernels/cuda/narrow.cuh"
 
 namespace quantd::cuda {
 namespace {
@@ -26,7 +26,62 @@ struct Amax : BodyDefaults {
 #pragma unroll
     for (const auto& values : held) amax = Max(amax, values.Amax());
     amax = WarpsMax(amax, kThreads / 32);
-    if (threadIdx.x == 0) atomicMax(&task.result->amax, IsFinite(amax) ? amax : kQuietNanBits);
+    if (threadIdx.x == 0) RaiseAmax(task.amaxes(), amax);
+  }
+};
+
+// The amax, and that of the Hadamard transform of the columns. A thread takes 8 bytes of 16 rows.
+template <class, DType kType>
+struct BothAmaxes : BodyDefaults {
+  static constexpr bool kSharesMemory = true;
+  static constexpr int kThreads = 128, kMinBlocks = 8;
+  static constexpr int kPerWord = 4 / SizeOf(kType), kOwnColumns = 2 * kPerWord;
+
+  static Grid Plan(const Task& task) {
+    const int64_t strips = CeilDiv<int64_t>(task.columns, kOwnColumns * kThreads);
+    return {.blocks = static_cast<uint32_t>(strips * (task.rows / kChunk)),
+            .strips = Divisor::Of(strips)};
+  }
+
+  template <bool kGeneral>
+  static __device__ __forceinline__ void Run(const Task& task, const Grid& grid, uint32_t block) {
+    // Last block first, as above.
+    const uint32_t index = grid.blocks - 1 - block, band = grid.strips.Divide(index);
+    const int64_t offset = (int64_t{index - band * grid.strips.value} * kThreads + threadIdx.x) * 8;
+    const auto bytes =
+        static_cast<int>(Max<int64_t>(Min<int64_t>(task.columns * SizeOf(kType) - offset, 8), 0));
+    const uint8_t* from = task.values.At(int64_t{band} * kChunk, offset);
+    uint32_t words[2][kChunk] = {};
+#pragma unroll
+    for (int i = 0; i < kChunk && bytes > 0; ++i, from += task.values.pitch) {
+      const Vector loaded = Load<8, kGeneral>(from, bytes);
+      words[0][i] = loaded.x, words[1][i] = loaded.y;
+    }
+    uint32_t amax = 0;
+    float most = 0;
+#pragma unroll
+    for (const auto& of_rows : words) {
+      Chunk<kType> rows[kPerWord];
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i)
+        rows[i * kPerWord / kChunk].word[i % (kChunk / kPerWord)] = of_rows[i];
+#pragma unroll
+      for (int part = 0; part < kPerWord; ++part) {
+        amax = Max(amax, rows[part].Amax());
+        ChunkValues column;
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) column.at[i] = Chunk<kType>{of_rows[i]}[part];
+        const ChunkValues transformed = Hadamard<kType != DType::kF32>(column);
+#pragma unroll
+        for (const float x : transformed.at) most = fmaxf(most, fabsf(x));
+      }
+    }
+    // Rounding keeps the order, so the largest is rounded alone. fmaxf has passed over any NaN.
+    if constexpr (kType != DType::kF32) most = Chunk<kType>{NarrowPair<kType>(most, most)}[0];
+    const uint32_t transposed = BlockMax(IsFinite(amax) ? BitsOf(most) : amax);
+    amax = WarpsMax(amax, kThreads / 32);
+    if (threadIdx.x < 2)
+      RaiseAmax(task.amaxes() + threadIdx.x, threadIdx.x == 0 ? amax : transposed);
   }
 };
 
@@ -68,14 +123,14 @@ struct Compare : BodyDefaults {
 };
 
 __global__ void WriteGlobalScale(const __grid_constant__ Task task, float* to) {
-  *to = ContextOf<NvFp4>(task).global;
+  WriteGlobalScales(task, to);
 }
 
 }  // namespace
 
 KernelForm ReduceForm(const Choice& choice) {
-  return choice.kernel.op == Op::kAmax ? FormFor<Amax, void>(choice)
-                                       : FormFor<Compare, void>(choice);
+  if (choice.kernel.op == Op::kCompare) return FormFor<Compare, void>(choice);
+  return choice.kernel.hadamard ? FormFor<BothAmaxes, void>(choice) : FormFor<Amax, void>(choice);
 }
 
 cudaError_t StoreGlobalScale(const Task& task, float* to, cudaStream_t stream) {

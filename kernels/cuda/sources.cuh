@@ -6,10 +6,9 @@
 //   kNormalizes            whether Finish gives only the values that Normalize is yet to scale
 #pragma once
 
-#include <cuda_bf16.h>
+#include <type_traits>
 
-#include "kernels/cuda/chunk.cuh"
-#include "kernels/cuda/convert.cuh"
+#include "kernels/cuda/narrow.cuh"
 
 namespace quantd::cuda {
 
@@ -29,126 +28,97 @@ struct PlainSource {
   }
 };
 
-using Bf16Chunk = Chunk<DType::kBf16>;
-
-// A word as two BF16 values.
-struct Bf16Pair {
-  uint32_t bits;
-
-  static __device__ __forceinline__ Bf16Pair Of(float low, float high) {
-    return {NarrowPair<DType::kBf16>(low, high)};
-  }
-  static __device__ __forceinline__ Bf16Pair Of(const __nv_bfloat162& pair) {
-    return {reinterpret_cast<const uint32_t&>(pair)};
-  }
-  __device__ __forceinline__ __nv_bfloat162 pair() const {
-    return reinterpret_cast<const __nv_bfloat162&>(bits);
-  }
-  __device__ __forceinline__ Bf16Pair operator*(Bf16Pair other) const {
-    return Of(__hmul2_rn(pair(), other.pair()));
-  }
-  __device__ __forceinline__ Bf16Pair operator+(Bf16Pair other) const {
-    return Of(__hadd2_rn(pair(), other.pair()));
-  }
-};
-
-// Each value's `function`, rounded.
-template <class Function>
-__device__ __forceinline__ Bf16Chunk MapRounding(const Bf16Chunk& values,
-                                                 const Function& function) {
-  Bf16Chunk mapped;
-#pragma unroll
-  for (int w = 0; w < kChunk / 2; ++w)
-    mapped.word[w] = Bf16Pair::Of(function(values[2 * w]), function(values[2 * w + 1])).bits;
-  return mapped;
-}
-
-template <class Function>
-__device__ __forceinline__ Bf16Chunk MapPairs(const Bf16Chunk& one, const Bf16Chunk& other,
-                                              const Function& function) {
-  Bf16Chunk mapped;
-#pragma unroll
-  for (int w = 0; w < kChunk / 2; ++w)
-    mapped.word[w] = function(Bf16Pair{one.word[w]}, Bf16Pair{other.word[w]}).bits;
-  return mapped;
-}
-
-__device__ __forceinline__ Bf16Chunk operator*(const Bf16Chunk& one, const Bf16Chunk& other) {
-  return MapPairs(one, other, [](Bf16Pair a, Bf16Pair b) { return a * b; });
-}
-
-__device__ __forceinline__ Bf16Chunk operator+(const Bf16Chunk& one, const Bf16Chunk& other) {
-  return MapPairs(one, other, [](Bf16Pair a, Bf16Pair b) { return a + b; });
-}
-
-static __device__ __noinline__ float CallExactly(float x, bool silu) {
-  return silu ? Silu(x) : Sigmoid(x);
-}
-
-struct SiluMulSource {
-  using Values = Bf16Chunk;
+// An op that has Apply.
+template <class O, DType kType>
+struct MappedSource {
+  using Values = Chunk<kType>;
+  static constexpr int kInputs = O::kValueRuns + O::kGradientRuns, kRuns = O::kResultRuns;
   struct Raw {
-    Values gate, up;
+    Values run[kInputs];
+  };
+  struct Results {
+    Values run[kRuns];
   };
   static constexpr bool kFused = true, kNormalizes = false;
 
+  // `at` is a place in a run.
   template <bool kGeneral>
-  static __device__ __forceinline__ Raw Load(const Task& task, Position<kGeneral> at) {
-    return {Values::Load(task.values, at),
-            Values::Load({task.values.bytes + 2 * task.columns, task.values.pitch}, at)};
+  static __device__ __forceinline__ Raw LoadRuns(const Task& task, Position<kGeneral> at) {
+    const int64_t run_bytes = static_cast<uint64_t>(task.columns) / kRuns * SizeOf(kType);
+    Raw raw;
+#pragma unroll
+    for (int i = 0; i < kInputs; ++i) {
+      const Plane& plane = i < O::kValueRuns ? task.values : task.gradient;
+      const int run = i < O::kValueRuns ? i : i - O::kValueRuns;
+      raw.run[i] = Values::Load({plane.bytes + run * run_bytes, plane.pitch}, at);
+    }
+    return raw;
+  }
+
+  template <bool kExactly = false>
+  static __device__ __forceinline__ Results Apply(const FusedOptions& options, const Raw& raw) {
+    Narrow<kType, kExactly> in[kInputs], out[kRuns];
+#pragma unroll
+    for (int i = 0; i < kInputs; ++i) in[i] = {raw.run[i]};
+    O::Apply(options, in, out);
+    Results results;
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) results.run[i] = out[i];
+    return results;
   }
 
   template <bool kGeneral>
-  static __device__ __forceinline__ Values Finish(const Task& task, Raw raw, Position<kGeneral>) {
-    const FusedOptions& options = task.fused;
-    const bool exactly = kGeneral && task.context.software;
-    if (IsFinite(BitsOf(options.limit))) {
-      const auto most = Bf16Pair::Of(options.limit, options.limit).pair();
-      const auto below = [most](Bf16Pair x, Bf16Pair) {
-        return Bf16Pair::Of(__hmin2_nan(x.pair(), most));
-      };
-      raw.gate = MapPairs(raw.gate, {}, below);
-      raw.up = MapPairs(MapPairs(raw.up, {}, below), {}, [most](Bf16Pair x, Bf16Pair) {
-        return Bf16Pair::Of(__hmax2_nan(x.pair(), __hneg2(most)));
-      });
+  static __device__ __forceinline__ Raw Load(const Task& task, Position<kGeneral> at) {
+    at.chunk -= RunOf(task, at.chunk) * RunChunks(task);
+    return LoadRuns(task, at);
+  }
+
+  template <bool kGeneral>
+  static __device__ __forceinline__ Values Finish(const Task& task, const Raw& raw,
+                                                  Position<kGeneral> at) {
+    const Results results =
+        kGeneral && task.context.software ? CallExactly(task.fused, raw) : Apply(task.fused, raw);
+    Values values = results.run[0];
+#pragma unroll
+    for (int i = 1; i < kRuns; ++i) {
+      if (RunOf(task, at.chunk) == i) values = results.run[i];
     }
-    if (options.beta != 0) raw.up = MapRounding(raw.up, [&](float x) { return x + options.beta; });
-    if (options.alpha == 1) return Activate<true>(raw.gate, exactly) * raw.up;
-    const Values scaled = MapRounding(raw.gate, [&](float x) { return x * options.alpha; });
-    return raw.gate * Activate<false>(scaled, exactly) * raw.up;
+    return values;
   }
 
  private:
-  // SiLU, or else the sigmoid. Rounded to BF16, the fast instructions give the exact result until
-  // the reciprocal is subnormal. The check at start and the tests try every value.
-  template <bool kSilu>
-  static __device__ __forceinline__ Values Activate(const Values& values, bool exactly) {
-    if (exactly || values.Amax() > BitsOf(87)) return CallActivate(values, kSilu);
-    return MapRounding(values, [](float x) {
-      float power, reciprocal;
-      asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.442695041F));
-      if (!kSilu) return Reciprocal(1 + power);
-      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1 + power));
-      return x * reciprocal;
-    });
+  // Several runs have whole chunks.
+  static __device__ __forceinline__ uint32_t RunChunks(const Task& task) {
+    return static_cast<uint64_t>(task.columns) / (kRuns * kChunk);
   }
 
-  static __device__ __noinline__ Values CallActivate(Values values, bool silu) {
-    return MapRounding(values, [silu](float x) { return CallExactly(x, silu); });
+  static __device__ __forceinline__ int RunOf(const Task& task, uint32_t chunk) {
+    int run = 0;
+#pragma unroll
+    for (int i = 1; i < kRuns; ++i) run += chunk >= i * RunChunks(task) ? 1 : 0;
+    return run;
+  }
+
+  static __device__ __noinline__ Results CallExactly(FusedOptions options, Raw raw) {
+    return Apply<true>(options, raw);
   }
 };
 
-template <bool kAdds>
+template <bool kAdds, DType kType = DType::kBf16>
 struct NormSource {
-  using Values = Bf16Chunk;
+  using Values = Narrow<kType>;
   struct Raw {
     Values values, residual;
   };
   static constexpr bool kFused = true, kNormalizes = true;
+  // A lean task's have the type of its values.
+  template <bool kGeneral>
+  using Weights = std::conditional_t<kGeneral, Chunk<DType::kF32>, Values>;
 
   template <bool kGeneral>
   static __device__ __forceinline__ Raw Load(const Task& task, Position<kGeneral> at) {
-    return {Values::Load(task.values, at), kAdds ? Values::Load(task.residual, at) : Values{}};
+    return {{Values::Load(task.values, at)},
+            {kAdds ? Values::Load(task.residual, at) : Chunk<kType>{}}};
   }
 
   template <bool kGeneral>
@@ -161,8 +131,19 @@ struct NormSource {
   }
 
   template <bool kGeneral>
-  static __device__ __forceinline__ Values LoadWeights(const Task& task, Position<kGeneral> at) {
-    return Values::Load({task.weight.bytes, 0}, at);
+  static __device__ __forceinline__ Weights<kGeneral> LoadWeights(const Task& task,
+                                                                  Position<kGeneral> at) {
+    const Plane plane{task.weight.bytes, 0};
+    if constexpr (kGeneral) {
+      if (task.fused.f32_weight) return Chunk<DType::kF32>::Load(plane, at);
+      const Chunk<kType> narrow = Values::Load(plane, at);
+      Chunk<DType::kF32> wide;
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) wide.word[i] = BitsOf(narrow[i]);
+      return wide;
+    } else {
+      return {Values::Load(plane, at)};
+    }
   }
 
   static __device__ __forceinline__ float Squares(const Values& values) {
@@ -173,18 +154,23 @@ struct NormSource {
   }
 
   // `r` is the reciprocal of the row's root mean square.
+  template <class Factors>
   static __device__ __forceinline__ Values Normalize(const Task& task, const Values& values,
-                                                     const Values& weights, float r) {
-    if (!task.fused.weight_plus_one)
-      return MapRounding(values, [r](float x) { return x * r; }) * weights;
-    const auto product = [&](int i) { return values[i] * r * (1 + weights[i]); };
-    Values result;
-#pragma unroll
-    for (int w = 0; w < kChunk / 2; ++w)
-      result.word[w] = Bf16Pair::Of(product(2 * w), product(2 * w + 1)).bits;
-    return result;
+                                                     const Factors& weights, float r) {
+    if (task.fused.weight_plus_one)
+      return Values::Of([&](int i) { return values[i] * r * (1 + weights[i]); });
+    const Values scaled = Values::Of([&](int i) { return values[i] * r; });
+    if constexpr (std::is_same_v<Factors, Values>) {
+      return scaled * weights;
+    } else {
+      return Values::Of([&](int i) { return scaled[i] * weights[i]; });
+    }
   }
 };
+
+template <class O, DType kType>
+using SourceOf =
+    std::conditional_t<O::kNormalizes, NormSource<O::kAdds, kType>, MappedSource<O, kType>>;
 
 // Gives a source's final values back, once it has stored them if the task wants them.
 template <class Source, bool kGeneral>

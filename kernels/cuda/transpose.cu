@@ -2,14 +2,14 @@
 
 namespace quantd::cuda {
 
-KernelForm TransposeForm(const Choice& choice) {
+KernelForm TilesForm(const Choice& choice) {
   KernelForm form;
   VisitFormat(choice.kernel.format, [&]<class F>(F) {
     if constexpr (F::kTransposes) {
       form = ByType(choice, [&]<DType kType> {
-        constexpr bool kPairs =
-            kType != DType::kF32 && F::Element::kStoredBits == 4 && !kHasGlobalScale<F>;
-        return FormOf<QuantizeTiles<F, kType, kPairs>>(choice);
+        using Tiles = QuantizeTiles<F, kType>;
+        using Lone = std::conditional_t<kType == DType::kF32, Tiles, QuantizeQuarters<F, kType>>;
+        return choice.lone == nullptr ? BatchForm<Tiles>() : LoneForm<Lone>();
       });
     }
   });

@@ -91,8 +91,9 @@ class BenchmarkRunner::Buffers {
     std::vector<Launch> launches;
     for (int64_t i = 0; i < count; ++i) {
       uint8_t* from = Base(i % copies);
-      // Each of a fused cast's three inputs is aligned.
-      uint8_t* to = from + RoundUp<int64_t>(read, 256) + (casts[0].Uses(kWeight) ? 512 : 0);
+      // Each of a fused cast's inputs, up to three, is aligned.
+      uint8_t* to =
+          from + RoundUp<int64_t>(read, 256) + (casts[0].kernel.fused == FusedOp::kNone ? 0 : 512);
       if (casts[0].Writes(kValues)) from = (to = from) + RoundUp<int64_t>(written, 256);
       if (casts[0].NeedsAmaxPass()) launches.push_back({kernel, {TrafficTask(from, read, to, 0)}});
       launches.push_back({kernel, {TrafficTask(from, read, to, written)}});

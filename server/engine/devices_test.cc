@@ -68,7 +68,9 @@ TEST(DevicesTest, TheCheckFindsAFaultInAnyOneFormOfAKernel) {
       {"packed", [](const Launch& one) { return one.tasks[0].layout == ScaleLayout::kPackedE8m0; }},
       {"gpt-oss's gate", [](const Launch& one) { return one.tasks[0].fused.alpha != 1; }},
       {"swizzled norm",
-       [](const Launch& one) { return IsNorm(one.kernel.fused) && one.tasks[0].swizzled(); }},
+       [](const Launch& one) {
+         return InfoOf(one.kernel.fused).normalizes && one.tasks[0].swizzled();
+       }},
       {"fused amax",
        [](const Launch& one) {
          return one.kernel.op == Op::kAmax && one.kernel.fused != FusedOp::kNone;

@@ -124,7 +124,7 @@ prometheus::Labels Metrics::OfDevice::LabelsOf(const Kernel& kernel, int64_t lau
   const bool has_format = kernel.op == Op::kQuantize || kernel.op == Op::kDequantize;
   return {{"device", id_},
           {"op", absl::StrCat(
-                     kernel.calibrated ? "calibrated-" : "",
+                     kernel.calibrated ? "calibrated-" : "", kernel.hadamard ? "hadamard-" : "",
                      kernel.fused == FusedOp::kNone ? "" : absl::StrCat(NameOf(kernel.fused), "-"),
                      NameOf(kernel.op))},
           {"format", has_format ? NameOf(kernel.format) : "none"},
@@ -150,9 +150,9 @@ void Metrics::OfDevice::RecordKernel(const Kernel& kernel, Source source, int64_
                                      int64_t bytes, double seconds) {
   const auto now = std::chrono::steady_clock::now();
   const MutexLock lock(mutex_);
-  const auto [entry, fresh] =
-      kernels_.try_emplace({kernel.op, kernel.fused, kernel.calibrated, kernel.format.index,
-                            kernel.format.rule, source, SizeClass(bytes / launches)});
+  const auto [entry, fresh] = kernels_.try_emplace(
+      {kernel.op, kernel.fused, kernel.calibrated, kernel.hadamard, kernel.format.index,
+       kernel.format.rule, source, SizeClass(bytes / launches)});
   KernelSeries& series = entry->second;
   if (fresh) {
     prometheus::Labels labels = LabelsOf(kernel, bytes / launches);

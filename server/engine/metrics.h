@@ -89,7 +89,8 @@ class Metrics::OfDevice {
   prometheus::Histogram& queue_wait_;
   prometheus::Histogram& batch_items_;
   Mutex mutex_;
-  std::map<std::tuple<Op, FusedOp, bool, uint8_t, Rule, Source, std::string_view>, KernelSeries>
+  std::map<std::tuple<Op, FusedOp, bool, bool, uint8_t, Rule, Source, std::string_view>,
+           KernelSeries>
       kernels_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -24,6 +24,7 @@ void Describe(const FormatInfo& format, v1::FormatDescription& description) {
   description.set_transposes(format.transposes);
   description.set_inline_scales(format.inline_scales);
   description.set_has_global_scale(format.has_global_scale);
+  description.set_block_rows(format.block_rows);
 }
 
 void Describe(const DeviceInfo& device, const absl::Status& loss, v1::LostDevice& description) {

@@ -133,10 +133,12 @@ absl::StatusOr<Cast> DecodeQuantized(const v1::Tensor& input, DType dtype,
 }
 
 absl::Status DecodeFusedOp(const v1::Tensor& input, Cast& cast) {
-  QD_RETURN_IF_ERROR(CheckKnown(input.silu_mul(), input.rms_norm()));
+  const v1::SiluMulBackward& backward = input.silu_mul_backward();
+  QD_RETURN_IF_ERROR(CheckKnown(input.silu_mul(), input.rms_norm(), backward, backward.forward()));
   FusedOptions& options = cast.options.fused;
-  if (const v1::SiluMul& op = input.silu_mul(); input.has_silu_mul()) {
-    cast.kernel.fused = FusedOp::kSiluMul;
+  if (input.has_silu_mul() || input.has_silu_mul_backward()) {
+    const v1::SiluMul& op = input.has_silu_mul() ? input.silu_mul() : backward.forward();
+    cast.kernel.fused = input.has_silu_mul() ? FusedOp::kSiluMul : FusedOp::kSiluMulBackward;
     if (op.has_limit()) options.limit = op.limit();
     if (op.has_alpha()) options.alpha = op.alpha();
     options.beta = op.beta();
@@ -145,6 +147,7 @@ absl::Status DecodeFusedOp(const v1::Tensor& input, Cast& cast) {
     cast.kernel.fused = op.has_residual() ? FusedOp::kAddRmsNorm : FusedOp::kRmsNorm;
     options.epsilon = op.epsilon();
     options.weight_plus_one = op.weight_plus_one();
+    options.f32_weight = op.f32_weight();
   }
   return cast.kernel.fused != FusedOp::kNone && input.has_quantized()
              ? Invalid("a fused op takes plain values")
@@ -166,7 +169,8 @@ absl::Status DecodeValues(const v1::Tensor& input, const DecodeContext& context,
   QD_RETURN_IF_ERROR(item.cast.Check());
   for (const auto& [part, buffer] : {std::pair(kValues, &input.plain().values()),
                                      {kResidual, &input.rms_norm().residual()},
-                                     {kWeight, &input.rms_norm().weight()}}) {
+                                     {kWeight, &input.rms_norm().weight()},
+                                     {kGradient, &input.silu_mul_backward().gradient()}}) {
     QD_RETURN_IF_ERROR(
         DecodeBuffer(*buffer, item.cast, part, false, context, item, item.buffers[part]));
   }
@@ -226,11 +230,13 @@ absl::Status Decode(const v1::QuantizeItem& message, const DecodeContext& contex
   QD_RETURN_IF_ERROR(DecodeTarget(message, item.cast));
   if (message.has_amax()) options.amax = message.amax();
   if (message.has_global_scale()) options.global_scale = message.global_scale();
+  item.cast.kernel.hadamard = message.hadamard();
+  if (message.has_transposed_amax()) options.transposed_amax = message.transposed_amax();
   if (item.amax_set != 0) {
-    if (!item.cast.NeedsAmaxPass() ||
+    if (!item.cast.NeedsAmaxPass() || message.hadamard() ||
         message.input().fused_op_case() != v1::Tensor::FUSED_OP_NOT_SET)
       return Invalid(
-          "amax_set is for fp8-tensor and nvfp4, with no amax, global_scale or fused op");
+          "amax_set is for fp8-tensor and nvfp4, with no amax, global_scale, hadamard or fused op");
     // Until the set's is known.
     options.amax = 0;
   }
@@ -279,6 +285,7 @@ absl::Status Decode(const v1::DequantizeItem& message, const DecodeContext& cont
 absl::Status Decode(const v1::AmaxItem& message, const DecodeContext& context, Item& item) {
   QD_RETURN_IF_ERROR(CheckKnown(message));
   item.cast.kernel.op = Op::kAmax;
+  item.cast.kernel.hadamard = message.hadamard();
   return DecodeValues(message.input(), context, item);
 }
 
@@ -294,11 +301,13 @@ absl::StatusOr<std::vector<Cast>> Decode(const v1::BenchmarkCase& message, const
   const bool copy = message.operation() == v1::OPERATION_COPY;
   if (!v1::FusedOp_IsValid(message.fused_op()))
     return Invalid("this daemon does not know fused op ", message.fused_op());
-  static_assert(static_cast<int>(FusedOp::kAddRmsNorm) == v1::FUSED_OP_ADD_RMS_NORM);
+  static_assert(kFusedOps.size() == v1::FusedOp_MAX);
+  cast.kernel.hadamard = message.hadamard();
   if (!copy) cast.kernel.fused = static_cast<FusedOp>(message.fused_op());
   if (message.operation() == v1::OPERATION_QUANTIZE) {
     QD_RETURN_IF_ERROR(DecodeTarget(message, cast));
     if (message.amax_given()) cast.options.amax = kBenchmarkAmax;
+    if (message.hadamard()) cast.options.transposed_amax = cast.options.amax;
     if (message.stochastic()) cast.options.stochastic_seed = 0;
   } else if (message.operation() == v1::OPERATION_DEQUANTIZE) {
     cast.kernel.op = Op::kDequantize;
@@ -328,8 +337,11 @@ void Encode(Item& item, v1::QuantizeResult& result) {
   result.set_transposed_scale(TakeContent(item, kTransposedScale));
   result.set_sum(TakeContent(item, kSum));
   result.set_wide(TakeContent(item, kWide));
-  if (item.cast.kernel.format->has_global_scale)
+  if (item.cast.kernel.format->has_global_scale) {
     result.set_global_scale(item.cast.GlobalScale(item.result));
+    if (item.cast.Uses(kTransposedData))
+      result.set_transposed_global_scale(item.cast.GlobalScale(item.result, /*transposed=*/true));
+  }
   if (item.want_checksum)
     result.set_checksum(Checksum({result.data(), result.scale(), result.transposed_data(),
                                   result.transposed_scale(), result.sum(), result.wide()}));
@@ -344,7 +356,10 @@ void Encode(Item& item, v1::DequantizeResult& result) {
   EncodeSums(item, result);
 }
 
-void Encode(Item& item, v1::AmaxResult& result) { result.set_amax(FloatFrom(item.result.amax)); }
+void Encode(Item& item, v1::AmaxResult& result) {
+  result.set_amax(FloatFrom(item.result.amax));
+  if (item.cast.kernel.hadamard) result.set_transposed_amax(FloatFrom(item.result.transposed_amax));
+}
 
 void Encode(const BenchmarkResult& result, v1::BenchmarkResponse& response) {
   response.mutable_seconds()->Assign(result.seconds.begin(), result.seconds.end());

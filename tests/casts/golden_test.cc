@@ -1,4 +1,5 @@
-// The bytes that torchao, MSLK and FBGEMM give. tests/data/README.md describes the file.
+// The bytes that torchao, MSLK, FBGEMM and TransformerEngine give. tests/data/README.md describes
+// the files.
 #include "absl/strings/str_split.h"
 #include "client/checkpoint/model/safetensors.h"
 #include "tests/casts/harness.h"
@@ -7,7 +8,8 @@ namespace quantd {
 namespace {
 
 struct Golden {
-  File file = File::OpenToRead("tests/data/casts.safetensors").value();
+  std::string name;
+  File file = File::OpenToRead("tests/data/" + name + ".safetensors").value();
   Header header = ReadHeader(file).value();
 
   Bytes Read(const TensorEntry& tensor) const {
@@ -18,7 +20,7 @@ struct Golden {
 };
 
 TEST_P(CastTest, GivesEveryGoldenTensor) {
-  const Golden golden;
+  const Golden golden{"casts"};
   int compared = 0;
   for (const TensorEntry& expected : golden.header.tensors) {
     const std::vector<std::string> path = absl::StrSplit(expected.name, '/');
@@ -45,6 +47,35 @@ TEST_P(CastTest, GivesEveryGoldenTensor) {
     ++compared;
   }
   EXPECT_EQ(compared, 401);
+}
+
+TEST_P(CastTest, GivesTransformerEnginesBytes) {
+  const Golden golden{"training"};
+  int compared = 0;
+  for (const TensorEntry& amaxes : golden.header.tensors) {
+    const std::vector<std::string> path = absl::StrSplit(amaxes.name, '/');
+    if (path.back() != "amax") continue;
+    SCOPED_TRACE(amaxes.name);
+    const TensorEntry& input = *golden.header.Find("input/" + path[1]);
+    const size_t plus = path[0].find('+');
+    const HostCast job = Run({{{.format = Named(path[0].substr(0, plus)),
+                                .dtype = WideType(input.dtype).value_or(DType::kF32),
+                                .orientation = Orientation::kBoth,
+                                .hadamard = plus != std::string::npos},
+                               Window::OfShape(input.shape).value()},
+                              {golden.Read(input)}});
+    for (const Part part : {kData, kScale, kTransposedData, kTransposedScale}) {
+      const TensorEntry& expected =
+          *golden.header.Find(absl::StrCat(path[0], "/", path[1], "/", NameOf(part)));
+      EXPECT_TRUE(SameBytes(job.parts[part], golden.Read(expected))) << NameOf(part);
+    }
+    const uint32_t second = job.cast.kernel.hadamard ? job.result.transposed_amax : job.result.amax;
+    EXPECT_TRUE(SameBytes(oracle::Store("f32", {FloatFrom(job.result.amax), FloatFrom(second)}),
+                          golden.Read(amaxes)));
+    EXPECT_TRUE(MatchesOracle(job));
+    ++compared;
+  }
+  EXPECT_EQ(compared, 28);
 }
 
 }  // namespace

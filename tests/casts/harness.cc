@@ -38,23 +38,27 @@ PlacedPart Place(Device& device, const HostCast& job, Part part) {
 testing::AssertionResult QuantizedMatches(const HostCast& job, bool transposed) {
   const Cast& cast = job.cast;
   constexpr std::array kRoundings = {"", "pow2", "bf16", "f16"};
-  const oracle::Quantized expected =
-      oracle::Quantize(NameOf(cast.kernel.format),
-                       {cast.window.rows, cast.window.columns,
-                        oracle::Load(TypeName(cast.kernel.dtype), job.parts[kValues])},
-                       {cast.options.scale_layout == ScaleLayout::kSwizzled, transposed,
-                        cast.options.amax, cast.options.global_scale, cast.options.amax_cap,
-                        kRoundings[static_cast<int>(cast.options.scale_rounding)],
-                        cast.options.stochastic_seed, cast.options.normal_scales});
+  const bool transforms = transposed && cast.kernel.hadamard;
+  Matrix input{cast.window.rows, cast.window.columns,
+               oracle::Load(TypeName(cast.kernel.dtype), job.parts[kValues])};
+  if (transforms) input = oracle::Transformed(input, TypeName(cast.kernel.dtype));
+  const oracle::Quantized expected = oracle::Quantize(
+      NameOf(cast.kernel.format), input,
+      {cast.options.scale_layout == ScaleLayout::kSwizzled, transposed,
+       transforms ? cast.options.transposed_amax : cast.options.amax, cast.options.global_scale,
+       cast.options.amax_cap, kRoundings[static_cast<int>(cast.options.scale_rounding)],
+       cast.options.stochastic_seed, cast.options.normal_scales});
   if (auto same = SameBytes(job.parts[transposed ? kTransposedScale : kScale], expected.scale);
       !same)
     return same << " of the scales";
   if (auto same = SameBytes(job.parts[transposed ? kTransposedData : kData], expected.data); !same)
     return same << " of the data";
-  if (expected.nonfinite != (job.result.nonfinite != 0))
+  // A transform may overflow where the row-wise copy is finite.
+  const bool may_differ = cast.kernel.hadamard && !transposed && !expected.nonfinite;
+  if (expected.nonfinite != (job.result.nonfinite != 0) && !may_differ)
     return testing::AssertionFailure() << "the NaN flag is wrong";
   if (cast.kernel.format->has_global_scale &&
-      BitsOf(cast.GlobalScale(job.result)) != BitsOf(expected.global_scale)) {
+      BitsOf(cast.GlobalScale(job.result, transposed)) != BitsOf(expected.global_scale)) {
     return testing::AssertionFailure() << "the global scale is wrong";
   }
   return testing::AssertionSuccess();

@@ -79,9 +79,9 @@ struct Layout {
         columns(columns),
         swizzled(swizzled) {
     const std::string suffix = name.substr(name.find('-') + 1);
-    element =
-        &TypeNamed(name.ends_with('4') ? "e2m1" : (suffix.starts_with('e') ? suffix : "e4m3"));
-    if (name == "nvfp4") width = 16;
+    element = &TypeNamed(
+        name.ends_with('4') || nvfp4() ? "e2m1" : (suffix.starts_with('e') ? suffix : "e4m3"));
+    if (nvfp4()) width = 16;
     if (name == "int4-32") element = &TypeNamed("e2m1");
     if (name == "int4" || name == "fp8-group" || name == "fp8-block") width = 128;
     if (name == "fp8-block") height = 128;
@@ -96,6 +96,8 @@ struct Layout {
   // It is laid out as E2M1 is.
   bool integer() const { return name.starts_with("int4"); }
   bool float_scales() const { return fp8() || integer(); }
+  bool nvfp4() const { return name.starts_with("nvfp4"); }
+  bool trains() const { return rule == "training"; }
   bool mx4() const { return name == "mx4"; }
   bool nibbles() const { return element->sign() == 8; }
   int64_t data_pitch() const { return mx4() ? across * 17 : columns / (nibbles() ? 2 : 1); }
@@ -116,8 +118,8 @@ struct Layout {
   }
 };
 
-uint32_t RandomBits(uint64_t seed, uint64_t index) {
-  std::array<uint64_t, 4> c = {index / 4 % (1ULL << 32), index >> 34, 0, 0};
+std::array<uint64_t, 4> Philox(uint64_t seed, uint64_t counter) {
+  std::array<uint64_t, 4> c = {counter % (1ULL << 32), counter >> 32, 0, 0};
   for (uint64_t round = 0; round < 10; ++round) {
     const uint64_t p = c[0] * 0xD2511F53;
     const uint64_t q = c[2] * 0xCD9E8D57;
@@ -125,7 +127,17 @@ uint32_t RandomBits(uint64_t seed, uint64_t index) {
          (p >> 32) ^ c[3] ^ ((seed >> 32) + round * 0xBB67AE85), p};
     for (uint64_t& word : c) word %= 1ULL << 32;
   }
-  return c[index % 4];
+  return c;
+}
+
+uint32_t RandomBits(uint64_t seed, uint64_t index) { return Philox(seed, index / 4)[index % 4]; }
+
+// The training rule's, for element `place` of the block that starts at `first`.
+uint32_t TwelveRandomBits(const Options& options, uint64_t first, int64_t place) {
+  const auto word = static_cast<uint32_t>(
+      Philox(options.seed.value_or(0), first + (options.transposed ? 1ULL << 63 : 0))[place / 4]);
+  constexpr std::array kStarts = {0, 16, 8, 24};
+  return std::rotr(word, kStarts[place % 4]) % 4096;
 }
 
 float Amax(const std::vector<float>& values) {
@@ -212,6 +224,32 @@ int Nvfp4Scale(const Layout& layout, const std::vector<float>& block, const Opti
   return std::get<2>(std::ranges::min(ranked));
 }
 
+constexpr float kLargestFloat = std::numeric_limits<float>::max();
+
+// The training rule's S.
+float EncodingScale(const Matrix& input, const Options& options) {
+  if (options.global_scale) return std::min(1 / *options.global_scale, kLargestFloat);
+  const float amax = Amax(options.amax ? std::vector{*options.amax} : input.values);
+  return amax == 0 ? 1 : std::min(2688 / amax, kLargestFloat);
+}
+
+// As ChooseScale, which follows.
+float ChooseTrainingScale(float amax, float encoding, float g, uint8_t* stored) {
+  *stored =
+      std::isnan(amax) || std::isnan(g) ? 0x7F : Encode("e4m3", amax * (encoding * (1 / 6.0F)));
+  return std::min(1 / (Decode("e4m3", *stored) * g), kLargestFloat);
+}
+
+uint32_t EncodeTrainingElement(float scaled, const Options& options, uint64_t first,
+                               int64_t place) {
+  const Type& e2m1 = TypeNamed("e2m1");
+  if (scaled == 0) scaled = 0;
+  if (!options.seed) return e2m1.Nearest(scaled);
+  const auto [below, share] = e2m1.Bracket(std::fabs(scaled));
+  const bool up = std::nearbyint(share * 4096) + TwelveRandomBits(options, first, place) >= 4096;
+  return below + (up ? 1 : 0) + (scaled < 0 ? 8 : 0);
+}
+
 // Stores the scale of a region, and returns what its elements are divided by (FP8) or multiplied
 // by. That is NaN if they are not encoded.
 float ChooseScale(const Layout& layout, const std::vector<float>& region, const Options& options,
@@ -283,6 +321,27 @@ std::vector<float> Load(const std::string& dtype, const Bytes& bytes) {
   return values;
 }
 
+Matrix Transformed(Matrix input, const std::string& dtype) {
+  constexpr std::array<float, 16> kSigns = {1,  1,  1,  -1, 1,  -1, -1, -1,
+                                            -1, -1, -1, 1,  -1, 1,  -1, -1};
+  const Matrix given = input;
+  for (int64_t row = 0; row < input.rows; ++row) {
+    for (int64_t column = 0; column < input.columns; ++column) {
+      std::array<float, 16> terms{};
+      for (size_t i = 0; i < 16; ++i) {
+        const float sign = std::popcount(i & row) % 2 == 0 ? kSigns[i] : -kSigns[i];
+        terms[i] = given.at(row / 16 * 16 + static_cast<int64_t>(i), column) * (sign / 4);
+      }
+      for (size_t step = 1; step < 16; step *= 2) {
+        for (size_t i = 0; i < 16; i += 2 * step) terms[i] += terms[i + step];
+      }
+      input.at(row, column) = terms[0];
+    }
+  }
+  input.values = Load(dtype, Store(dtype, input.values));
+  return input;
+}
+
 Quantized Quantize(const std::string& format, const Matrix& input, const Options& options) {
   const Layout layout(format, options.transposed ? input.columns : input.rows,
                       options.transposed ? input.rows : input.columns, options.swizzled);
@@ -291,6 +350,9 @@ Quantized Quantize(const std::string& format, const Matrix& input, const Options
                   (layout.rule == "search" ? 1536.0F : 2688.0F);
   output.global_scale = options.global_scale.value_or(
       g < (layout.rule == "subnormal" ? 0x1p-117F : 0x1p-120F) ? 1 : g);
+  const float encoding = EncodingScale(input, options);
+  if (layout.trains())
+    output.global_scale = options.global_scale.value_or(std::isnan(encoding) ? kNan : 1 / encoding);
   const auto index = [&](int64_t row, int64_t column) {
     return options.transposed ? column * input.columns + row : row * input.columns + column;
   };
@@ -309,15 +371,22 @@ Quantized Quantize(const std::string& format, const Matrix& input, const Options
     };
     std::vector<float> region;
     for_each([&](int64_t, int64_t, float x) { region.push_back(x); });
+    const int64_t square_end =
+        layout.name == "nvfp4-16x16" ? std::min(r / 16 * 16 + 16, layout.rows) : 0;
+    for (int64_t i = r / 16 * 256; i < square_end * 16; ++i)
+      region.push_back(input.values[index(i / 16, c * 16 + i % 16)]);
+    uint8_t* stored = &(layout.mx4() ? output.data : output.scale)[layout.ScaleAt(r, c)];
     const float factor =
-        ChooseScale(layout, region, options, output.global_scale,
-                    &(layout.mx4() ? output.data : output.scale)[layout.ScaleAt(r, c)]);
+        layout.trains() ? ChooseTrainingScale(Amax(region), encoding, output.global_scale, stored)
+                        : ChooseScale(layout, region, options, output.global_scale, stored);
     output.nonfinite |= std::isnan(factor) || std::isnan(Amax(region));
     if (std::isnan(factor)) continue;
     for_each([&](int64_t row, int64_t column, float x) {
-      output.data[layout.DataAt(row, column)] |=
-          EncodeElement(layout, x, factor, options, index(row, column))
-          << (layout.nibbles() ? column % 2 * 4 : 0);
+      const uint32_t code =
+          layout.trains()
+              ? EncodeTrainingElement(x * factor, options, index(row, c * 16), column % 16)
+              : EncodeElement(layout, x, factor, options, index(row, column));
+      output.data[layout.DataAt(row, column)] |= code << (layout.nibbles() ? column % 2 * 4 : 0);
     });
   }
   return output;
@@ -336,7 +405,7 @@ std::vector<float> Dequantize(const std::string& format, const Quantized& input,
                        : input.scale)[layout.ScaleAt(row / layout.height, column / layout.width)];
     float scale = *stored == 255 ? kNan : std::ldexp(1.0F, *stored - 127);
     if (layout.float_scales()) std::memcpy(&scale, stored, 4);
-    if (layout.name == "nvfp4") scale = e4m3.Value(*stored) * input.global_scale;
+    if (layout.nvfp4()) scale = e4m3.Value(*stored) * input.global_scale;
     uint32_t code = input.data[layout.DataAt(row, column)];
     if (layout.nibbles()) code = column % 2 == 0 ? code % 16 : code / 16;
     if (layout.mx4() && code == 8) code = 0;

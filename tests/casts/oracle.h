@@ -43,6 +43,9 @@ float Decode(const std::string& type, uint32_t code);
 Bytes Store(const std::string& dtype, const std::vector<float>& values);
 std::vector<float> Load(const std::string& dtype, const Bytes& bytes);
 
+// The Hadamard transform of each 16 rows of each column, rounded to `dtype`.
+Matrix Transformed(Matrix input, const std::string& dtype);
+
 // `format` is a name with its rule.
 Quantized Quantize(const std::string& format, const Matrix& input, const Options& options);
 std::vector<float> Dequantize(const std::string& format, const Quantized& input, int64_t rows,

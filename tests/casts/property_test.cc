@@ -40,8 +40,15 @@ HostCast RandomQuantize(std::mt19937_64& random, Kernel kernel, int largest) {
               side(strict && kernel.orientation != Orientation::kTransposed), kernel.dtype);
   if (OneIn(random, 5))
     input.values[random() % input.values.size()] = OneIn(random, 2) ? NAN : -INFINITY;
-  return Quantizing(kernel.format, kernel.dtype, input,
-                    RandomOptions(random, kernel.format, /*rare=*/true), kernel.orientation);
+  HostCast job =
+      Quantizing(kernel.format, kernel.dtype, input,
+                 RandomOptions(random, kernel.format, /*rare=*/true), kernel.orientation);
+  job.cast.kernel = kernel;
+  if (CastOptions& options = job.cast.options; kernel.hadamard) {
+    options.global_scale.reset();
+    if (options.amax) options.transposed_amax = *options.amax * 3;
+  }
+  return job;
 }
 
 void Scatter(std::mt19937_64& random, HostCast& job) {
@@ -57,8 +64,12 @@ std::vector<Kernel> EveryQuantizeKernel(const std::vector<Format>& formats) {
     for (const DType dtype : kDTypes) {
       kernels.push_back({Op::kQuantize, format, dtype});
       if (!format->transposes) continue;
-      kernels.push_back({Op::kQuantize, format, dtype, Orientation::kTransposed});
-      kernels.push_back({Op::kQuantize, format, dtype, Orientation::kBoth});
+      for (const Orientation way : {Orientation::kTransposed, Orientation::kBoth}) {
+        kernels.push_back({Op::kQuantize, format, dtype, way});
+        if (format == FormatOf<NvFp4Training>())
+          kernels.push_back(
+              {.format = format, .dtype = dtype, .orientation = way, .hadamard = true});
+      }
     }
   }
   return kernels;
@@ -131,10 +142,12 @@ TEST_P(CastTest, RunsMoreTasksThanOneGridTakes) {
 TEST_P(CastTest, WindowsGiveTheBytesOfTheWhole) {
   std::mt19937_64 random(5);
   int partial = 0;
-  for (const Kernel& kernel : EveryQuantizeKernel(DefaultFormats())) {
+  for (const Kernel& kernel : EveryQuantizeKernel(FormatsWithKernels())) {
     HostCast whole = RandomQuantize(random, kernel, 500);
     whole.cast.options.stochastic_seed = random();
     whole = Run(whole);
+    if (whole.cast.NeedsAmaxPass() && kernel.hadamard)
+      whole.cast.options.transposed_amax = FloatFrom(whole.result.transposed_amax);
     if (whole.cast.NeedsAmaxPass()) whole.cast.options.amax = FloatFrom(whole.result.amax);
     PerPart<Plane> planes;
     for (const Part part : kParts)
@@ -172,6 +185,7 @@ TEST_P(CastTest, EncodesEvery16BitValue) {
                                                               {"mxfp4:floor", 6},
                                                               {"mx4:floor", 6},
                                                               {"nvfp4", 6},
+                                                              {"nvfp4:training", 6},
                                                               {"fp8-tensor", 448}}) {
       Matrix input = Filled(4096, 32, largest);
       for (uint32_t code = 0; code < 65536; ++code) {
@@ -179,7 +193,7 @@ TEST_P(CastTest, EncodesEvery16BitValue) {
         input.values[2 * code + 1] = std::isfinite(x) ? x : 0;
       }
       CastOptions options;
-      if (name == "nvfp4") options.global_scale = 1;
+      if (name.starts_with("nvfp4")) options.global_scale = 1;
       if (name == "fp8-tensor") options.amax = largest;
       EXPECT_TRUE(MatchesOracle(Run(Quantizing(Named(name), dtype, input, options))));
     }
@@ -244,7 +258,7 @@ TEST_P(CastTest, DecodesEveryCodeUnderEveryScale) {
 
 TEST_P(CastTest, StochasticRoundingIsUnbiased) {
   constexpr int64_t kRows = 4096;
-  for (const Format format : DefaultFormats()) {
+  for (const Format format : FormatsWithKernels()) {
     if (format->region_columns > 32 && !format->ragged) continue;
     // The first column fixes the scale, and the others lie between codes.
     Matrix input = Filled(kRows, 32, 0);

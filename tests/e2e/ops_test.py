@@ -9,61 +9,18 @@ import torch
 
 import quantd
 from quantd import ops
-from tests.support.fused import laid_out, rms_norm, silu_mul
+from tests.support.fused import rms_norm, silu_mul
 from tests.support.models import same_bytes
+from tests.support.ops import FUSED, assert_is_cast_of, assert_same
 from tests.support.programs import Daemon
 
-FUSED = [
-    *(("fp8-row", "plain"), ("nvfp4", "plain"), ("nvfp4:subnormal", "swizzled")),
-    *(("fp8-group", layout) for layout in ("plain", "column-major", "packed-ue8m0")),
-    *(("mxfp8", layout) for layout in ("plain", "swizzled", "packed-ue8m0")),
-    *(("mxfp4", layout) for layout in ("plain", "swizzled")),
-]
 SHAPES = [(1, 5120), (3, 2, 128), (131, 672), (2, 33024), (70, 4096)]
-PARTS = ("data", "scale", "transposed_data", "transposed_scale", "wide")
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def randn(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("there is no GPU")
-    torch.manual_seed(0)
-    return lambda *shape: (3 * torch.randn(shape)).bfloat16().to(request.param)
-
-
-@pytest.fixture(scope="module")
-def client():
-    with Daemon("--devices=cpu") as daemon, quantd.Client(daemon.unix) as connected:
-        yield connected
-
-
-def assert_same(found, expected):
-    assert (found.format, found.shape) == (expected.format, expected.shape)
-    for part in PARTS:
-        one, other = getattr(found, part), getattr(expected, part)
-        assert (one is None) == (other is None), part
-        if one is not None:
-            assert (one.shape, one.dtype) == (other.shape, other.dtype), part
-            assert same_bytes(one, other), part
-    # It is a number if it was given as one.
-    one, other = found.global_scale, expected.global_scale
-    assert (one is None) == (other is None)
-    assert one is None or same_bytes(torch.as_tensor(one), torch.as_tensor(other))
-
-
-def assert_is_cast_of(q, values, client):
-    rounds = (q.format, q.scale_layout) == ("fp8-group", "packed-ue8m0")
-    rounding = "power_of_two" if rounds else None
-    (plain,) = client.quantize([values.cpu()], q.format, scale_rounding=rounding)
-    assert same_bytes(q.data, plain.data)
-    assert same_bytes(q.scale, laid_out(plain.scale, q.scale_layout))
-    assert same_bytes(ops.dequantize(q), client.dequantize([plain])[0])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_every_plain_cast_gives_the_daemons_bytes(client, randn, dtype):
     formats = client.info().formats
-    assert len(formats) == 13
+    assert len(formats) == 14
     for form in formats:
         ways = [{}, {"stochastic_seed": 5}]
         ways += [{"orientation": "both"}] * form.transposes
@@ -243,13 +200,13 @@ def test_pytorchs_gemm_takes_the_scales_as_they_are(gpu, name):
         (lambda x: ops.quantize(x, "mxfp8", row_counts=x[0].int()), "experts, rows, columns"),
         (lambda x: ops.quantize(x[None], "mxfp8", row_counts=x[0].int()), "row_counts must be"),
         (lambda x: ops.silu_mul_quantize(x[:, :63], "fp8-row"), "two halves"),
-        (lambda x: ops.silu_mul_quantize(x.half(), "fp8-row"), "BF16 alone"),
+        (lambda x: ops.silu_mul_quantize(x.float(), "fp8-row"), "BF16 or F16"),
         (lambda x: ops.silu_mul_quantize(x, "fp8-block"), "is fused into"),
         (lambda x: ops.rms_norm_quantize(x, x[0, :32], "fp8-row"), "weight must be"),
         (lambda x: ops.rms_norm_quantize(x, x[:, 0], "fp8-row"), "strides"),
         (lambda x: ops.rms_norm_quantize(x, x[0], "fp8-row", residual=x[:1]), "residual must be"),
         (lambda x: ops.rms_norm_quantize(x, x[0], "fp8-row", eps=-1), "eps must be finite"),
-        (lambda x: ops.dequantize(quantd.Quantized("mxfp8", (64, 64), x, x)), "do not suit"),
+        (lambda x: ops.dequantize(quantd.Quantized("mxfp8", (64, 64), x, x)), "data must be"),
     ],
 )
 def test_bad_input_is_named(randn, call, cause):

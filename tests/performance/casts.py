@@ -14,6 +14,19 @@ from tests.support.programs import Daemon, quantctl_json
 
 LARGE = {"16384x16384": ["--M=16384", "--K=16384"], "16384x5120": ["--M=16384", "--K=5120"]}
 SETS = {name: ["--shapes", name] for name in ("llm_eval", "prefill_1024", "decode_1024")}
+TRAINING = [
+    *(
+        "fp8-tensor+both",
+        "fp8-group+both+column-major",
+        "mxfp8+both+swizzled",
+        "mxfp4+both+swizzled",
+    ),
+    *("nvfp4:training", "nvfp4-16x16+both", "fp8-group+silu-mul-backward"),
+    *(
+        f"nvfp4:training+both{more}"
+        for more in ("", "+hadamard", "+hadamard+find-amax", "+hadamard+stochastic")
+    ),
+]
 
 
 def kernels(formats):
@@ -28,8 +41,10 @@ def kernels(formats):
     for way in ("transposed", "both"):
         for name in ("fp8-group", "mxfp8", "mxfp4", "nvfp4"):
             yield f"{name}+{way}", False, LARGE
+    for name in TRAINING:
+        yield name, False, LARGE
     yield "fp8-group+column-major", False, LARGE
-    for op in ("silu-mul", "rms-norm", "add-rms-norm"):
+    for op in ("silu-mul", "silu-mul-backward", "rms-norm", "add-rms-norm"):
         swizzled = (f"{name}+swizzled" for name in ("mxfp8", "mxfp4", "nvfp4"))
         for name in ("fp8-row", "fp8-group+column-major", *swizzled):
             yield f"{name}+{op}", False, LARGE

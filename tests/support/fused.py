@@ -11,6 +11,11 @@ def silu_mul(gate_up, limit=None, alpha=1.0, beta=0.0):
     return glu * (up + beta if beta else up)
 
 
+def silu_mul_backward(gradient, gate_up, **gating):
+    gate_up = gate_up.detach().requires_grad_()
+    return torch.autograd.grad(silu_mul(gate_up, **gating), gate_up, gradient)[0]
+
+
 def rms_norm(x, weight, eps=1e-6, weight_plus_one=False):
     wide = x.float()
     wide = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)

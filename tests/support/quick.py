@@ -35,6 +35,8 @@ QUICK = {
         "test_a_cuda_graph_captures_it_on_another_stream": 1,
         "test_pytorchs_gemm_takes_the_scales_as_they_are[*]": 2,
     },
+    "round_trip_test.py": {"*[cuda*]": 60, "test_a*_gpu_*": 2},
+    "training_test.py": {"*[cuda*]": 60, "test_a_graph_*": 1, "test_bench_*": 1},
     "statistics_test.py": {"test_the_outputs_error_falls_and_any_back_end_agrees[64-*]": 4},
     "release_test.py": {"test_a_checkpoint_is_read_and_its_files_are_made_again[*-moe-cal*]": 1},
     "bench_test.py": {"test_large_batches_pass_the_check[*]": 2},

@@ -63,6 +63,8 @@ absl::StatusOr<Setting> ParseSetting(std::string_view selector, std::string_view
   }
   QD_ASSIGN_OR_RETURN(Format format, ParseFormat(absl::StrCat(name, rule)));
   if (rule.empty()) format = FindFormat(name + ":search").value_or(format);
+  if (format.rule == Rule::kTraining)
+    return Invalid(NameOf(format), " is for the casts of training; for a checkpoint use nvfp4");
   QD_ASSIGN_OR_RETURN(const Storage storage, dialect.store(format));
   if (storage.read_only) {
     return Invalid("quantd writes the ", dialect.name, " dialect only for ",

@@ -130,7 +130,8 @@ absl::StatusOr<Plan> PlanUncast(const Model& model, std::optional<DType> dtype) 
     absl::StatusOr<Step> step = UncastStep(model, name, record, cast, dtype);
     faults.Add(About(absl::StrCat(path, ": tensor ", name), step.status()));
     if (step.ok()) plan.steps.push_back(*std::move(step));
-    for (const Part part : std::span(kParts).subspan(kData)) parts.insert(PartName(name, part));
+    for (const Part part : {kData, kScale, kTransposedData, kTransposedScale})
+      parts.insert(PartName(name, part));
     parts.insert(name + "/global_scale");
   }
   QD_RETURN_IF_ERROR(faults.status());

@@ -81,11 +81,14 @@ class Describer {
   }
   void Add(const Cast& cast) {
     const auto& [kernel, window, options] = cast;
-    const auto& [op, format, dtype, orientation, traffic_variant, fused, calibrated] = kernel;
+    const auto& [op, format, dtype, orientation, traffic_variant, fused, calibrated, hadamard] =
+        kernel;
     const auto& [total_rows, total_columns, row, column, rows, columns] = window;
     const auto& [layout, amax, global_scale, divides, amax_cap, rounding, normal, seed,
-                 fused_options, wide, in_memory, experts] = options;
-    const auto& [limit, alpha, beta, epsilon, plus_one] = fused_options;
+                 fused_options, wide, in_memory, experts, transposed_amax, amax_in_memory,
+                 seed_in_memory] = options;
+    const auto& [limit, alpha, beta, epsilon, plus_one, f32_weight] = fused_options;
+    All(hadamard, transposed_amax, amax_in_memory, seed_in_memory, f32_weight);
     All(fused, layout, limit, alpha, beta, epsilon, plus_one, wide, in_memory, experts, calibrated);
     All(op, format, dtype, orientation, traffic_variant, total_rows, total_columns, row, column,
         rows, columns, amax, global_scale, divides, amax_cap, rounding, normal, seed);

@@ -12,12 +12,13 @@ from quantd._copied import CopiedTransport
 from quantd._credentials import Credentials, PathName, default_address
 from quantd._cuda import NoIpcError
 from quantd._errors import CopyWarning, Error, InvalidArgumentError
+from quantd._fused import FUSED_OPS, result_shape
 from quantd._ipc import IpcTransport
 from quantd._job import Job
 from quantd._jobs import Jobs
 from quantd._layout import ORIENTATIONS, SCALE_LAYOUTS, SCALE_ROUNDINGS, Layout
 from quantd._private import PrivateDaemon
-from quantd._quantized import Quantized, Statistics, index_of, result_shape
+from quantd._quantized import Quantized, Statistics, index_of
 from quantd._wire import Channels, Message, pb
 
 _CONNECTIONS = 8
@@ -121,6 +122,8 @@ class Client:
         scale_rounding: str | None = None,
         stochastic_seed: int | None = None,
         statistics: Sequence[Statistics] | None = None,
+        hadamard: bool = False,
+        transposed_amax: float | None = None,
     ) -> list[Quantized]:
         """Casts each tensor, seen as a matrix with its leading axes folded into rows.
 
@@ -138,6 +141,8 @@ class Client:
             amax_cap=amax_cap,
             scale_rounding=scale_rounding,
             stochastic_seed=stochastic_seed,
+            hadamard=hadamard,
+            transposed_amax=transposed_amax,
         )
         if statistics is not None:
             if len(statistics) != len(jobs):
@@ -157,13 +162,37 @@ class Client:
         beta: float = 0.0,
         **options: Any,
     ) -> list[Quantized]:
-        """Casts silu(gate) * up, where they are the halves of each BF16 tensor's last axis.
+        """Casts silu(gate) * up, where they are the halves of each 16-bit tensor's last axis.
 
-        It takes the options of `quantize`, and `wide=True` to get that result in BF16 too.
+        It takes the options of `quantize`, and `wide=True` to get that result as it is too.
         """
         jobs = self._casting(tensors, format, "silu-mul", **options)
         for job in jobs:
             job.fused_options = {"limit": limit, "alpha": alpha, "beta": beta}
+        self._run(jobs)
+        return [_result(job) for job in jobs]
+
+    def silu_mul_backward_quantize(
+        self,
+        gradients: Sequence[Array],
+        tensors: Sequence[Array],
+        format: str,
+        *,
+        limit: float | None = None,
+        alpha: float = 1.0,
+        beta: float = 0.0,
+        **options: Any,
+    ) -> list[Quantized]:
+        """Casts the gradient of each input of SiLU-mul, from the gradient of its result.
+
+        It takes the options of `silu_mul_quantize`.
+        """
+        jobs = self._casting(tensors, format, "silu-mul-backward", **options)
+        if len(_listed(gradients)) != len(jobs):
+            raise InvalidArgumentError("give one gradient for each tensor")
+        for job in jobs:
+            job.fused_options = {"forward": {"limit": limit, "alpha": alpha, "beta": beta}}
+            job.add_operand("gradient", gradients[job.index])
         self._run(jobs)
         return [_result(job) for job in jobs]
 
@@ -178,9 +207,9 @@ class Client:
         weight_plus_one: bool = False,
         **options: Any,
     ) -> list[Quantized] | list[tuple[Quantized, Array]]:
-        """Casts each BF16 tensor's RMSNorm. With residuals, it gives each sum too.
+        """Casts each 16-bit tensor's RMSNorm. With residuals, it gives each sum too.
 
-        It takes the options of `quantize`, and `wide=True` to get the norm in BF16 too.
+        It takes the options of `quantize`, and `wide=True` to get the norm as it is too.
         """
         op = "rms-norm" if residuals is None else "add-rms-norm"
         jobs = self._casting(tensors, format, op, **options)
@@ -188,9 +217,9 @@ class Client:
             raise InvalidArgumentError("give one residual for each tensor")
         for job in jobs:
             job.fused_options = {"epsilon": eps, "weight_plus_one": weight_plus_one}
-            job.add_operand("weight", weight, job.shape[-1:])
+            job.add_operand("weight", weight)
             if residuals is not None:
-                job.add_operand("residual", residuals[job.index], job.shape)
+                job.add_operand("residual", residuals[job.index])
         self._run(jobs)
         if residuals is None:
             return [_result(job) for job in jobs]
@@ -216,6 +245,8 @@ class Client:
         orientation: str = "rowwise",
         amax_given: bool = False,
         fused_op: str | None = None,
+        hadamard: bool = False,
+        stochastic: bool = False,
         samples: int = 10,
         device: str = "",
     ) -> Iterator[dict[str, Any]]:
@@ -225,10 +256,11 @@ class Client:
         common = _layout_fields(scale_layout, orientation) | {
             "operation": _choice("operation", operation, ["quantize", "dequantize"]),
             "dtype": f"DATA_TYPE_{_arrays.wide_type(dtype).upper()}",
+            "hadamard": hadamard,
+            "stochastic": stochastic,
         }
         if fused_op is not None:
-            ops = ["silu-mul", "rms-norm", "add-rms-norm"]
-            common["fused_op"] = _choice("fused_op", fused_op, ops)
+            common["fused_op"] = _choice("fused_op", fused_op, [op for op in FUSED_OPS if op])
         labels = []
         for rows, columns in shapes:
             for name, description in map(self._describe, formats):
@@ -272,10 +304,19 @@ class Client:
         scale_rounding: str | None = None,
         stochastic_seed: int | None = None,
         wide: bool = False,
+        hadamard: bool = False,
+        transposed_amax: float | None = None,
     ) -> list[Job]:
         name, description = self._describe(format)
         options = _layout_fields(scale_layout, orientation) | {"format": name, "want_wide": wide}
-        numbers = {"amax": amax, "global_scale": global_scale, "amax_cap": amax_cap}
+        numbers = {
+            "amax": amax,
+            "global_scale": global_scale,
+            "amax_cap": amax_cap,
+            "transposed_amax": transposed_amax,
+        }
+        if hadamard:
+            options["hadamard"] = True
         options |= {key: float(value) for key, value in numbers.items() if value is not None}
         if stochastic_seed is not None:
             options["stochastic_seed"] = stochastic_seed
@@ -296,6 +337,14 @@ class Client:
     def _restoring(self, index: int, tensor: Quantized, dtype: object) -> Job:
         layout = Layout(self._describe(tensor.format)[1], tensor.scale_layout)
         rows, columns = _arrays.matrix_shape(tuple(tensor.shape))
+        if tensor.row_counts is not None and (
+            layout.scale_layout != "plain"
+            or layout.format.region_rows > 1
+            or math.prod(getattr(tensor.global_scale, "shape", ())) > 1
+        ):
+            raise InvalidArgumentError(
+                "its experts were cast apart; use quantd.ops.dequantize", index
+            )
         inputs = {}
         for part in layout.parts:
             if getattr(tensor, part) is None:
@@ -335,7 +384,7 @@ class Client:
 
 
 def _output(job: Job, part: str) -> Array:
-    output = job.layout.output(part, job.shape)
+    output = job.layout.output(part, job.shape, job.dtype)
     array = _arrays.from_bytes(job.outputs[part], output.number_type, output.shape)
     return array if output.view is None else array.T[: output.view[0][0]]
 
@@ -345,5 +394,10 @@ def _result(job: Job) -> Quantized:
     result = Quantized(job.options["format"], job.shape, **parts, dtype=job.dtype)
     result.scale_layout, result.nonfinite = job.layout.scale_layout, job.nonfinite
     if job.layout.format.has_global_scale:
-        result.global_scale = _arrays.scalar_like(next(iter(parts.values())), job.global_scale)
+        like = next(iter(parts.values()))
+        result.global_scale = _arrays.scalar_like(like, job.global_scale)
+        result.hadamard = "hadamard" in job.options
+        if result.transposed_data is not None:
+            own = job.transposed_global_scale if result.hadamard else job.global_scale
+            result.transposed_global_scale = _arrays.scalar_like(like, own)
     return result

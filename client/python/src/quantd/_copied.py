@@ -105,10 +105,11 @@ class CopiedTransport:
             return job.quantizes and job.layout.uses_tensor_amax and cut and not given
 
         waiting = [slab for slab in slabs if needs_amax(*slab)]
-        found: dict[int, list[float]] = {id(job): [] for job, _ in waiting}
-        self._send("Amax", waiting, lambda job, _, result: found[id(job)].append(result.amax))
+        found: dict[int, list[Message]] = {id(job): [] for job, _ in waiting}
+        self._send("Amax", waiting, lambda job, _, result: found[id(job)].append(result))
         for job in {id(job): job for job, _ in waiting}.values():
-            job.options["amax"] = float(np.max(found[id(job)]))
+            for name in ("amax", "transposed_amax") if "hadamard" in job.options else ("amax",):
+                job.options[name] = float(np.max([getattr(one, name) for one in found[id(job)]]))
 
     def _pack(self, slabs: list[Slab]) -> list[list[Slab]]:
         calls: list[list[Slab]] = []

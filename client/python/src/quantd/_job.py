@@ -9,6 +9,7 @@ import xxhash
 from quantd import _arrays
 from quantd._arrays import ITEM_BYTES, Array
 from quantd._errors import InvalidArgumentError
+from quantd._fused import FUSED_OPS, operand_shape
 from quantd._layout import Layout, Window
 from quantd._quantized import Statistics
 from quantd._wire import Message, pb
@@ -33,6 +34,7 @@ class Job:
     # Set if this is one row of a larger job.
     only_row: int | None = None
     global_scale: float = 0.0
+    transposed_global_scale: float = 0.0
     nonfinite: bool = False
 
     @property
@@ -52,10 +54,15 @@ class Job:
         """The most that travels either way for it."""
         return self.item_bytes * (3 if self.layout.fused_op else 1)
 
-    def add_operand(self, part: str, tensor: Array, shape: tuple[int, ...]) -> None:
+    def add_operand(self, part: str, tensor: Array) -> None:
         array = _arrays.as_array(tensor, self.index)
-        if tuple(array.shape) != shape or _arrays.wide_type(array.dtype, self.index) != "bf16":
-            raise InvalidArgumentError(f"its {part} must be bfloat16, of shape {shape}", self.index)
+        shape = operand_shape(part, self.shape, self.layout.fused_op)
+        dtype = _arrays.wide_type(array.dtype, self.index)
+        if part == "weight" and dtype == "f32":
+            self.fused_options["f32_weight"], dtype = True, self.dtype
+        if tuple(array.shape) != shape or dtype != self.dtype:
+            needed = f"{self.dtype}{' or f32' * (part == 'weight')}, of shape {shape}"
+            raise InvalidArgumentError(f"its {part} must be {needed}", self.index)
         if str(getattr(array, "device", "cpu")) != str(
             getattr(self.inputs["values"], "device", "cpu")
         ):
@@ -84,11 +91,13 @@ class Job:
         }
 
     def place(self, part: str, window: Window) -> tuple[slice, slice]:
+        op, rows = FUSED_OPS[self.layout.fused_op], slice(window.row, window.row + window.rows)
+        if op.message and part in self.inputs:
+            return slice(0, 1) if part == "weight" else rows, slice(0, self.inputs[part].shape[1])
         if part != "values":
             return self.layout.place(part, window)
         left, width = window.column * self.item_bytes, window.columns * self.item_bytes
-        width *= 2 if self.layout.fused_op == "silu-mul" else 1
-        return slice(window.row, window.row + window.rows), slice(left, left + width)
+        return rows, slice(left, left + width)
 
     def add_item(
         self, request: Message, window: Window | None, fill: Callable[[str, Message], None]
@@ -103,21 +112,21 @@ class Job:
         (source if self.quantizes else item).dtype = f"DATA_TYPE_{self.dtype.upper()}"
         if not self.quantizes:
             source.MergeFrom(pb.QuantizedTensor(**self.options))
-        if self.layout.fused_op == "silu-mul":
-            item.input.silu_mul.CopyFrom(pb.SiluMul(**self.fused_options))
-        elif self.layout.fused_op:
-            present = {"residual": pb.Buffer()} if "residual" in self.inputs else {}
-            item.input.rms_norm.CopyFrom(pb.RmsNorm(**self.fused_options, **present))
+        if isinstance(request, pb.AmaxRequest):
+            item.hadamard = "hadamard" in self.options
+        op = FUSED_OPS[self.layout.fused_op]
+        if op.message:
+            fields = self.fused_options | {part: {} for part in op.operands}
+            item.input.MergeFrom(pb.Tensor(**{op.message: fields}))
         for part in self.inputs:
-            fill(
-                part,
-                getattr(item.input.rms_norm if part in ("weight", "residual") else source, part),
-            )
+            holder = getattr(item.input, op.message) if part in op.operands else source
+            fill(part, getattr(holder, part))
         for part in () if isinstance(request, pb.AmaxRequest) else self.outputs:
             fill(part, getattr(item, part))
 
     def note(self, result: Message) -> None:
         if self.quantizes:
             self.global_scale = result.global_scale
+            self.transposed_global_scale = result.transposed_global_scale
             if result.nonfinite:
                 self.nonfinite = True

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import math
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,16 @@ from torch import Tensor
 
 from quantd import _arrays, _library
 from quantd._errors import Error, InvalidArgumentError
+from quantd._fused import FUSED_OPS, operand_shape, result_shape
 from quantd._layout import ORIENTATIONS, SCALE_LAYOUTS, SCALE_ROUNDINGS, Layout, Output
 from quantd._library import FORMATS, PARTS, Format
-from quantd._quantized import index_of, result_shape
+from quantd._quantized import index_of
+from quantd._tensors import buffer_of, check_device, check_storage, operand
+
+# The tensors that a quantize may have beside its input.
+OPERANDS = ("weight", "residual", "gradient", "global_scale", "row_counts", "amax", "seed")
+# The type of each of those, or None.
+Given = tuple[torch.dtype | None, ...]
 
 _BUFFERS = struct.Struct(f"{2 * len(PARTS)}q")
 _OTHER_BUFFERS = (0,) * (2 * len(PARTS) - 2)
@@ -36,6 +44,8 @@ class Options(NamedTuple):
     epsilon: float = 0.0
     weight_plus_one: bool = False
     wide: bool = False
+    hadamard: bool = False
+    transposed_amax: float | None = None
 
 
 def describe(name: str) -> Format:
@@ -65,53 +75,84 @@ def names(options: Options, scale_in_memory: bool) -> tuple[str, list[str]]:
 
 
 def outputs_of(
-    shape: tuple[int, ...], options: Options, scale_in_memory: bool, experts: bool
+    shape: tuple[int, ...], dtype: torch.dtype, options: Options, given: dict[str, torch.dtype]
 ) -> list[Output]:
     """The sizes may be symbolic."""
     layout, shape = layout_of(options), result_shape(shape, options.fused_op)
     return [
-        Output("f32", (1,)) if part == "global_scale" else layout.output(part, shape, experts)
-        for part in output_parts(options, scale_in_memory)
+        Output("f32", (1 + options.hadamard,))
+        if part == "global_scale"
+        else layout.output(part, shape, _arrays.wide_type(dtype), "row_counts" in given)
+        for part in output_parts(options, "global_scale" in given)
     ]
 
 
+def by_name(given: Given) -> dict[str, torch.dtype]:
+    return {part: kind for part, kind in zip(OPERANDS, given, strict=True) if kind is not None}
+
+
 def _checked(
-    shape: tuple[int, ...], dtype: object, options: Options, more: dict[str, Any]
-) -> tuple[_library.Cast, dict[str, tuple[int, int]]]:
-    """The library's description of a cast of `shape`, and the extent of each part."""
-    in_memory = more.pop("global_scale_in_memory")
-    numbers = ("amax", "global_scale", "amax_cap", "seed", "alpha", "beta", "epsilon")
+    op: int,
+    shape: tuple[int, ...],
+    dtype: object,
+    options: Options,
+    tensors: dict[str, torch.dtype],
+) -> _library.Cast:
+    """The library's description of a cast of `shape`."""
+    experts = 0
+    if "row_counts" in tensors:
+        if len(shape) != 3 or shape[0] == 0:
+            raise InvalidArgumentError("with row_counts, the input is [experts, rows, columns]")
+        experts, shape = shape[0], shape[1:]
+    if (options.transposed_amax is not None) != (options.hadamard and options.amax is not None):
+        raise InvalidArgumentError(
+            "give transposed_amax if, and only if, hadamard has a number as amax"
+        )
+    numbers = (
+        "amax",
+        "transposed_amax",
+        "global_scale",
+        "amax_cap",
+        "seed",
+        "alpha",
+        "beta",
+        "epsilon",
+    )
     given = {name: value for name in numbers if (value := getattr(options, name)) is not None}
-    flags = {*given, "gating", "global_scale_in_memory" * in_memory}
-    flags |= {name for name in ("weight_plus_one", "wide") if getattr(options, name)}
+    flags = {*given, "gating", *(part + "_in_memory" for part in tensors)}
+    flags |= {name for name in ("weight_plus_one", "wide", "hadamard") if getattr(options, name)}
+    flags |= {"f32_weight"} if tensors.get("weight") == torch.float32 else set()
     rows, columns = _arrays.matrix_shape(shape)
     cast = _library.Cast(
         size=ctypes.sizeof(_library.Cast),
         format=options.format.encode(),
         rows=rows,
         columns=columns,
+        op=op,
+        experts=experts,
         dtype=_library.DTYPES.index(_arrays.wide_type(dtype)),
         orientation=index_of("orientation", options.orientation, ORIENTATIONS),
         scale_layout=index_of("scale_layout", options.scale_layout, SCALE_LAYOUTS),
         scale_rounding=index_of("scale_rounding", options.scale_rounding, (None, *SCALE_ROUNDINGS)),
-        fused_op=_library.FUSED_OPS.index(options.fused_op),
+        fused_op=list(FUSED_OPS).index(options.fused_op),
         flags=sum(1 << bit for bit, name in enumerate(_library.FLAGS) if name in flags),
         limit=math.inf if options.limit is None else options.limit,
         **given,
-        **more,
     )
-    extents = (ctypes.c_int64 * (2 * len(PARTS)))()
-    if fault := _library.check(ctypes.addressof(cast), extents, len(PARTS)):
+    if fault := _library.check(ctypes.addressof(cast), None, 0):
         raise InvalidArgumentError(fault.decode())
-    return cast, {part: (extents[slot], extents[slot + 1]) for part, slot in _SLOT.items()}
+    return cast
 
 
 class Plan(NamedTuple):
     """What holds for every quantize of one shape and type, with the same options."""
 
     cast: _library.Cast
+    options: Options
     name: str
     shape: tuple[int, ...]
+    # Each one's place in OPERANDS, name, slot, type and shape.
+    operands: list[tuple[int, str, int, torch.dtype, tuple[int, ...] | None]]
     # Each one's name, slot, type, shape and view.
     outputs: list[tuple[str, int, torch.dtype, tuple[int, ...], Any]]
     finds_amax: bool
@@ -119,56 +160,37 @@ class Plan(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def plan_of(
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    chosen: tuple[Any, ...],
-    in_memory: bool,
-    experts: bool,
+    shape: tuple[int, ...], dtype: torch.dtype, chosen: tuple[Any, ...], kinds: Given
 ) -> Plan:
     """`chosen` has the fields of Options, which would cost an eager call a microsecond to build."""
-    options = Options(*chosen)
+    options, given = Options(*chosen), by_name(kinds)
     layout, result = layout_of(options), result_shape(tuple(shape), options.fused_op)
-    if experts and (len(shape) != 3 or shape[0] == 0):
-        raise InvalidArgumentError("with row_counts, the input is [experts, rows, columns]")
-    more = {"global_scale_in_memory": in_memory, "experts": shape[0] if experts else 0}
-    cast, _ = _checked(result[experts:], dtype, options, more)
-    name, parts = names(options, in_memory)
+    cast = _checked(_library.QUANTIZE, result, dtype, options, given)
+    each = result[:1] if "row_counts" in given else None
+    needs = {
+        "global_scale": (torch.float32, each),
+        "row_counts": (torch.int32, each),
+        "amax": (torch.float32, (2,) if options.hadamard else None),
+        "seed": (torch.int64, None),
+    }
+    for part in FUSED_OPS[options.fused_op].operands:
+        wide = part == "weight" and given.get(part) == torch.float32
+        needs[part] = (
+            torch.float32 if wide else dtype,
+            operand_shape(part, result, options.fused_op),
+        )
+    operands = [(OPERANDS.index(part), part, _SLOT[part], *needs[part]) for part in given]
+    name, parts = names(options, "global_scale" in given)
     outputs = [
         (part, _SLOT[part], _arrays.torch_type(one.number_type), one.shape, one.view)
-        for part, one in zip(
-            parts, outputs_of(tuple(shape), options, in_memory, experts), strict=True
-        )
+        for part, one in zip(parts, outputs_of(tuple(shape), dtype, options, given), strict=True)
     ]
-    given = in_memory or options.amax is not None or options.global_scale is not None
-    return Plan(cast, name, result, outputs, layout.uses_tensor_amax and not given)
-
-
-def _pitch(part: str, tensor: Tensor) -> int:
-    """The bytes from one row to the next, or zero if there is no gap."""
-    if tensor.is_contiguous():
-        return 0
-    sizes, strides = tensor.shape, tensor.stride()
-    outer = [(n, step) for n, step in zip(sizes[:-1], strides[:-1], strict=True) if n != 1]
-    even = all(outer[i][1] == n * step for i, (n, step) in enumerate(outer[1:]))
-    if not outer or not even or outer[-1][1] < sizes[-1] or (sizes[-1] > 1 and strides[-1] != 1):
-        raise InvalidArgumentError(
-            f"the {part} has strides {strides}; its rows must be contiguous and evenly spaced"
-        )
-    return outer[-1][1] * tensor.element_size()
-
-
-def _address(
-    part: str, tensor: Tensor, like: Tensor, dtype: torch.dtype, shape: tuple[int, ...] | None
-) -> int:
-    """A `shape` of None is that of one number."""
-    if tensor.dtype != dtype or (tensor.numel() != 1 if shape is None else tensor.shape != shape):
-        raise InvalidArgumentError(
-            f"the {part} must be {dtype} of shape {shape or (1,)}, "
-            f"not {tensor.dtype} of shape {tuple(tensor.shape)}"
-        )
-    if tensor.device != like.device:
-        raise InvalidArgumentError(f"the {part} is on {tensor.device}, not on {like.device}")
-    return tensor.data_ptr()
+    knows = any(
+        part in given or getattr(options, part) is not None for part in ("amax", "global_scale")
+    )
+    return Plan(
+        cast, options, name, result, operands, outputs, layout.uses_tensor_amax and not knows
+    )
 
 
 def _launch(cast: _library.Cast, buffers: list[int], like: Tensor, workspace: int) -> None:
@@ -185,34 +207,23 @@ def _launch(cast: _library.Cast, buffers: list[int], like: Tensor, workspace: in
         raise Error(fault.decode())
 
 
-def quantize(
-    plan: Plan,
-    x: Tensor,
-    weight: Tensor | None,
-    residual: Tensor | None,
-    global_scale: Tensor | None,
-    row_counts: Tensor | None,
-) -> dict[str, Any]:
-    """The outputs that `output_parts` names, in its order."""
+def _for_each_expert(global_scale: Tensor, shape: tuple[int, ...] | None) -> Tensor:
+    if shape is None or global_scale.numel() != 1:
+        return global_scale
+    check_storage("global_scale", global_scale)
+    return global_scale.reshape(1).repeat(shape)
+
+
+def quantize(plan: Plan, x: Tensor, tensors: Sequence[Any]) -> dict[str, Any]:
+    """`tensors` are the OPERANDS. Returns the outputs that `output_parts` names, in its order."""
     x = x.resolve_neg() if x.is_neg() else x
-    buffers = [x.data_ptr(), _pitch("input", x), *_OTHER_BUFFERS]
-    if weight is not None:
-        buffers[_SLOT["weight"]] = _address("weight", weight, x, torch.bfloat16, plan.shape[-1:])
-        _pitch("weight", weight)
-    if residual is not None:
-        buffers[_SLOT["residual"]] = _address("residual", residual, x, torch.bfloat16, plan.shape)
-        buffers[_SLOT["residual"] + 1] = _pitch("residual", residual)
-    each = None if row_counts is None else plan.shape[:1]
-    if row_counts is not None:
-        buffers[_SLOT["row_counts"]] = _address("row_counts", row_counts, x, torch.int32, each)
-        _pitch("row_counts", row_counts)
-    if global_scale is not None:
-        if each is not None and global_scale.numel() == 1:
-            global_scale = global_scale.reshape(1).repeat(each)
-        buffers[_SLOT["global_scale"]] = _address(
-            "global_scale", global_scale, x, torch.float32, each
-        )
-        _pitch("global_scale", global_scale)
+    buffers = [*buffer_of("input", x), *_OTHER_BUFFERS]
+    for index, part, slot, dtype, needed in plan.operands:
+        tensor = tensors[index]
+        if part == "global_scale":
+            # Its name keeps it alive until the launch.
+            tensor = _global_scale = _for_each_expert(tensor, needed)
+        buffers[slot : slot + 2] = operand(part, tensor, x, dtype, needed)
 
     outputs = {}
     for part, slot, dtype, shape, view in plan.outputs:
@@ -227,45 +238,82 @@ def quantize(
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan_to_restore(
-    shape: tuple[int, ...], dtype: torch.dtype, options: Options, in_memory: bool
-) -> tuple[_library.Cast, dict[str, tuple[int, int]]]:
-    return _checked(shape, dtype, options, {"op": 1, "global_scale_in_memory": in_memory})
+def _plan(
+    op: int, shape: tuple[int, ...], dtype: torch.dtype, options: Options, *given: str
+) -> _library.Cast:
+    return _checked(op, shape, dtype, options, dict.fromkeys(given, dtype))
 
 
-def _stored_pitch(part: str, tensor: Tensor | None, layout: Layout, rows: int, extent: Any) -> int:
-    if tensor is None:
-        raise InvalidArgumentError(f"it has no row-wise {part}")
-    if part == "scale" and layout.by_column:
-        fits = tensor.shape == (rows, extent[0]) and tensor.element_size() == 4
-        pitch = 4 * tensor.stride(1) if fits and extent[0] > 1 else extent[1]
-        if fits and (rows <= 1 or tensor.stride(0) == 1) and pitch >= extent[1]:
-            return int(pitch)
-    elif tensor.numel() * tensor.element_size() == math.prod(extent) and tensor.is_contiguous():
-        return 0
-    raise InvalidArgumentError(f"the size or the strides of its {part} do not suit its shape")
+def amax(x: Tensor, hadamard: bool) -> Tensor:
+    x = x.resolve_neg()
+    cast = _plan(_library.FIND_AMAX, tuple(x.shape), x.dtype, Options("", hadamard=hadamard))
+    buffers = [*buffer_of("input", x), *_OTHER_BUFFERS]
+    found = x.new_empty(1 + hadamard, dtype=torch.float32)
+    buffers[_SLOT["amax"]] = found.data_ptr()
+    _launch(cast, buffers, x, 0)
+    return found
+
+
+def _stored(part: str, tensor: Tensor, wanted: Output, row: int) -> tuple[int, int]:
+    """The buffer of a part that a quantize gives as `wanted`. It may be flat, or `row` wide."""
+    kind = _arrays.torch_type(wanted.number_type)
+    if tensor.dtype != kind and (tensor.dtype != torch.uint8 or kind.itemsize != 1):
+        raise InvalidArgumentError(f"its {part} must be {kind}, not {tensor.dtype}")
+    check_storage(part, tensor)
+    shape = wanted.shape if wanted.view is None else wanted.view[0]
+    if wanted.view is None:
+        folded = tensor.numel() == math.prod(shape) and (
+            tensor.dim() <= 1 or tensor.shape[-1] == row
+        )
+        if (tensor.shape == shape or folded) and tensor.is_contiguous():
+            return tensor.data_ptr(), 0
+    elif tensor.shape == shape:
+        # The kernels see a row for each column, and the experts' one after another.
+        address, pitch = buffer_of(part, tensor.mT)
+        if math.prod(wanted.shape[:-1]) <= 1 or tensor.numel() == 0:
+            return address, 0
+        if (pitch or 4 * shape[-2]) >= 4 * wanted.shape[-1]:
+            return address, pitch
+    raise InvalidArgumentError(
+        f"the size or the strides of its {part} do not suit its shape: it is {tuple(tensor.shape)} "
+        f"with strides {tensor.stride()}, where a quantize gives {shape}"
+    )
 
 
 def dequantize(
     data: Tensor,
     scale: Tensor | None,
     global_scale: Tensor | None,
+    row_counts: Tensor | None,
     shape: tuple[int, ...],
     dtype: torch.dtype,
     options: Options,
 ) -> Tensor:
-    layout, rows = layout_of(options), _arrays.matrix_shape(shape)[0]
-    cast, extents = _plan_to_restore(shape, dtype, options, global_scale is not None)
+    layout, experts = layout_of(options), row_counts is not None
+    given = ["global_scale"] * (global_scale is not None) + ["row_counts"] * experts
+    cast = _plan(_library.DEQUANTIZE, shape, dtype, options, *given)
+    if scale is not None and layout.format.inline_scales:
+        raise InvalidArgumentError(
+            f"{options.format} has its scales in its data, and takes no others"
+        )
     buffers = [0] * (2 * len(PARTS))
     for part, tensor in zip(layout.parts, (data, scale), strict=False):
-        buffers[_SLOT[part] + 1] = _stored_pitch(part, tensor, layout, rows, extents[part])
-        assert tensor is not None
-        buffers[_SLOT[part]] = _address(part, tensor, data, tensor.dtype, tensor.shape)
+        if tensor is None:
+            raise InvalidArgumentError(f"it has no row-wise {part}")
+        check_device(part, tensor, data)
+        wanted = layout.output(part, shape, "", experts)
+        tiled = part == "scale" and options.scale_layout == "swizzled"
+        row = layout.extent(part, 1, cast.columns)[1] // 128 if tiled else wanted.shape[-1]
+        buffers[_SLOT[part] : _SLOT[part] + 2] = _stored(part, tensor, wanted, row)
+    each = shape[:1] if experts else None
     if global_scale is not None:
-        buffers[_SLOT["global_scale"]] = _address(
-            "global_scale", global_scale, data, torch.float32, None
+        global_scale = _for_each_expert(global_scale, each)
+        buffers[_SLOT["global_scale"]], _ = operand(
+            "global_scale", global_scale, data, torch.float32, each
         )
-    values = data.new_empty(shape, dtype=dtype)
+    if row_counts is not None:
+        buffers[_SLOT["row_counts"]], _ = operand("row_counts", row_counts, data, torch.int32, each)
+    values = (data.new_zeros if experts else data.new_empty)(shape, dtype=dtype)
     buffers[0] = values.data_ptr()
     _launch(cast, buffers, data, 0)
     return values

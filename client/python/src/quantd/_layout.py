@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from quantd._fused import FUSED_OPS
+
 SCALE_LAYOUTS = ("plain", "swizzled", "column-major", "packed-ue8m0")
 ORIENTATIONS = ("rowwise", "transposed", "both")
 SCALE_ROUNDINGS = ("power_of_two", "bf16", "f16")
@@ -45,7 +47,7 @@ class Layout:
     format: Any
     scale_layout: str = "plain"
     orientation: str = "rowwise"
-    # "silu-mul", "rms-norm" or "add-rms-norm"; and whether that op's result is wanted.
+    # A key of FUSED_OPS, and whether that op's result is wanted.
     fused_op: str | None = None
     wide: bool = False
     # Whether the cast needs them so, whatever the format.
@@ -57,11 +59,8 @@ class Layout:
         parts = ["data"] if self.format.inline_scales else ["data", "scale"]
         transposed = ["transposed_" + part for part in parts]
         ways = {"rowwise": parts, "transposed": transposed, "both": parts + transposed}
-        return (
-            ways[self.orientation]
-            + (["sum"] if self.fused_op == "add-rms-norm" else [])
-            + (["wide"] if self.wide else [])
-        )
+        of_op = FUSED_OPS[self.fused_op].outputs
+        return [*ways[self.orientation], *of_op, *(["wide"] if self.wide else [])]
 
     @property
     def by_column(self) -> bool:
@@ -74,8 +73,8 @@ class Layout:
     def extent(self, part: str, rows: int, columns: int) -> tuple[int, int]:
         """The rows of a part, and the bytes of each."""
         form = self.format
-        if part in ("residual", "weight", "sum", "wide"):
-            return 1 if part == "weight" else rows, 2 * columns
+        if part in ("sum", "wide"):
+            return rows, 2 * columns
         if part.startswith("transposed"):
             rows, columns = columns, rows
         across = _cover(columns, form.region_columns) if form.region_columns else 1
@@ -91,15 +90,17 @@ class Layout:
         down = _cover(rows, form.region_rows) if form.region_rows else 1
         return down, across * (4 if form.scale_type == "f32" else 1)
 
-    def output(self, part: str, shape: tuple[int, ...], experts: bool = False) -> Output:
-        """For a tensor of this shape. With `experts`, its first axis is theirs."""
+    def output(
+        self, part: str, shape: tuple[int, ...], dtype: str, experts: bool = False
+    ) -> Output:
+        """For a tensor of this shape and type. With `experts`, its first axis is theirs."""
         form, each = self.format, shape[:1] if experts else ()
         rows, columns = 1, shape[-1] if shape else 1
         for size in shape[len(each) : -1]:
             rows *= size
         lines, width = self.extent(part, rows, columns)
         if part in ("sum", "wide"):
-            return Output("bf16", shape)
+            return Output(dtype, shape)
         if part.endswith("data"):
             return Output(form.element_type, (*(shape[:-1] if part == "data" else (lines,)), width))
         if self.by_column:
@@ -114,9 +115,7 @@ class Layout:
     def place(self, part: str, window: Window) -> tuple[slice, slice]:
         """Where a window's part is in the whole tensor's."""
         top, left = self.extent(part, window.row, window.column)
-        if part == "weight":
-            top = 0
-        if part == "scale":
+        if part.endswith("scale"):
             top, left = top * bool(self.format.region_rows), left * bool(self.format.region_columns)
         rows, width = self.extent(part, window.rows, window.columns)
         return slice(top, top + rows), slice(left, left + width)
@@ -124,7 +123,7 @@ class Layout:
     def _steps(self) -> tuple[int, int]:
         """The rows and columns that a window's edges are multiples of."""
         rows = {"plain": max(self.format.region_rows, 1), "swizzled": 128}
-        down = rows.get(self.scale_layout, 4)
+        down = max(rows.get(self.scale_layout, 4), self.format.block_rows)
         fours = self.scale_layout in ("swizzled", "packed-ue8m0")
         across = max(self.format.region_columns, 1) * (4 if fours else 1)
         steps = {"rowwise": (down, across), "transposed": (across, down)}

@@ -7,12 +7,14 @@ from typing import NamedTuple
 PARTS = (
     *("values", "data", "scale", "transposed_data", "transposed_scale"),
     *("residual", "weight", "sum", "wide", "global_scale", "row_counts"),
+    *("gradient", "amax", "seed"),
 )
-FUSED_OPS = (None, "silu-mul", "rms-norm", "add-rms-norm")
+QUANTIZE, DEQUANTIZE, FIND_AMAX = range(3)
 DTYPES = ("bf16", "f16", "f32")
 FLAGS = (
     *("amax", "global_scale", "amax_cap", "seed", "gating"),
     *("global_scale_in_memory", "weight_plus_one", "wide"),
+    *("hadamard", "amax_in_memory", "seed_in_memory", "f32_weight"),
 )
 CPU = -1
 WORKSPACE_BYTES = 32
@@ -31,7 +33,7 @@ class Cast(ctypes.Structure):
         *_fields(ctypes.c_uint32, "flags experts"),
         ("seed", ctypes.c_uint64),
         *_fields(ctypes.c_float, "amax global_scale amax_cap limit alpha beta epsilon"),
-        ("reserved", ctypes.c_uint32),
+        ("transposed_amax", ctypes.c_float),
     )
 
 

@@ -10,39 +10,65 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from quantd import _arrays, _launch
-from quantd._errors import InvalidArgumentError
-from quantd._launch import Options
-from quantd._quantized import Quantized, result_shape
+from quantd import _arrays, _first_use, _launch
+from quantd._errors import Error, InvalidArgumentError
+from quantd._first_use import trusted
+from quantd._fused import result_shape
+from quantd._launch import OPERANDS, Options
+from quantd._quantized import Quantized
 
-__all__ = ["dequantize", "quantize", "rms_norm_quantize", "silu_mul_quantize"]
+__all__ = [
+    "amax",
+    "dequantize",
+    "quantize",
+    "rms_norm_quantize",
+    "silu_mul_backward_quantize",
+    "silu_mul_quantize",
+]
 
 _NAMES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
 _TYPES = {name: dtype for dtype, name in _NAMES.items()}
+# Bit i is set if the Hadamard transform negates its input i.
+_HADAMARD_NEGATED = 0xD7E8
 
 torch.library.define(
     "quantd::quantize",
-    "(Tensor x, Tensor? weight, Tensor? residual, Tensor? global_scales, Tensor? row_counts, "
+    "(Tensor x, Tensor? weight, Tensor? residual, Tensor? gradient, Tensor? global_scales, "
+    "Tensor? row_counts, Tensor? amaxes, Tensor? seeds, "
     "str format, str? fused_op, str scale_layout, str orientation, str? scale_rounding, "
     "float? amax, float? global_scale, float? amax_cap, int? seed, float? limit, float alpha, "
-    "float beta, float epsilon, bool weight_plus_one, bool wide) -> Tensor[]",
+    "float beta, float epsilon, bool weight_plus_one, bool wide, bool hadamard, "
+    "float? transposed_amax) -> Tensor[]",
 )
 torch.library.define(
     "quantd::dequantize",
-    "(Tensor data, Tensor? scale, Tensor? global_scales, SymInt[] shape, ScalarType dtype, "
-    "str format, str scale_layout, float? global_scale) -> Tensor",
+    "(Tensor data, Tensor? scale, Tensor? global_scales, Tensor? row_counts, SymInt[] shape, "
+    "ScalarType dtype, str format, str scale_layout, float? global_scale) -> Tensor",
 )
+torch.library.define("quantd::amax", "(Tensor x, bool hadamard) -> Tensor")
+
+
+def _kinds(tensors: Sequence[Any]) -> _launch.Given:
+    return tuple([None if one is None else one.dtype for one in tensors])
+
+
+def _run(
+    x: Tensor, tensors: Sequence[Any], options: tuple[Any, ...]
+) -> tuple[_launch.Plan, dict[str, Any]]:
+    plan = _launch.plan_of(x.shape, x.dtype, options, _kinds(tensors))
+    if x.get_device() not in trusted:
+        _first_use.check(x, x.dtype, plan.options, stochastic=tensors[-1] is not None)
+    return plan, _launch.quantize(plan, x, tensors)
 
 
 def _quantize_operator(x: Tensor, *rest: Any) -> list[Tensor]:
-    plan = _launch.plan_of(x.shape, x.dtype, rest[4:], rest[2] is not None, rest[3] is not None)
-    return list(_launch.quantize(plan, x, *rest[:4]).values())
+    return list(_run(x, rest[: len(OPERANDS)], rest[len(OPERANDS) :])[1].values())
 
 
 def _quantize_fake(x: Tensor, *rest: Any) -> list[Tensor]:
-    options, in_memory, experts = Options(*rest[4:]), rest[2] is not None, rest[3] is not None
+    given, options = _launch.by_name(_kinds(rest[: len(OPERANDS)])), Options(*rest[len(OPERANDS) :])
     outputs = []
-    for one in _launch.outputs_of(tuple(x.shape), options, in_memory, experts):
+    for one in _launch.outputs_of(tuple(x.shape), x.dtype, options, given):
         output = x.new_empty(one.shape, dtype=_arrays.torch_type(one.number_type))
         outputs.append(output if one.view is None else output.as_strided(*one.view))
     return outputs
@@ -52,6 +78,7 @@ def _dequantize_operator(
     data: Tensor,
     scale: Tensor | None,
     global_scales: Tensor | None,
+    row_counts: Tensor | None,
     shape: Sequence[int],
     dtype: torch.dtype,
     format: str,
@@ -59,86 +86,147 @@ def _dequantize_operator(
     global_scale: float | None,
 ) -> Tensor:
     options = Options(format, scale_layout=scale_layout, global_scale=global_scale)
-    return _launch.dequantize(data, scale, global_scales, tuple(shape), dtype, options)
+    if data.get_device() not in trusted:
+        _first_use.check(data, dtype, options)
+    return _launch.dequantize(data, scale, global_scales, row_counts, tuple(shape), dtype, options)
 
 
 def _dequantize_fake(data: Tensor, *rest: Any) -> Tensor:
-    return data.new_empty(rest[2], dtype=rest[3])
+    return data.new_empty(rest[3], dtype=rest[4])
 
 
-torch.library.impl("quantd::quantize", "default", _quantize_operator)
-torch.library.register_fake("quantd::quantize", _quantize_fake)
-torch.library.impl("quantd::dequantize", "default", _dequantize_operator)
-torch.library.register_fake("quantd::dequantize", _dequantize_fake)
+def _amax_operator(x: Tensor, hadamard: bool) -> Tensor:
+    if x.get_device() not in trusted:
+        _first_use.check(
+            x, x.dtype, Options("nvfp4:training", orientation="both", hadamard=hadamard)
+        )
+    return _launch.amax(x, hadamard)
 
 
-def _is_traced(x: Tensor) -> bool:
-    """If not, the dispatcher would only add to the time of a call."""
-    return torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta
+def _amax_fake(x: Tensor, hadamard: bool) -> Tensor:
+    return x.new_empty(1 + hadamard, dtype=torch.float32)
 
 
-def _detached(tensor: Tensor | None) -> Tensor | None:
+for _name, _operator, _fake in (
+    ("quantd::quantize", _quantize_operator, _quantize_fake),
+    ("quantd::dequantize", _dequantize_operator, _dequantize_fake),
+    ("quantd::amax", _amax_operator, _amax_fake),
+):
+    torch.library.impl(_name, "default", _operator)
+    torch.library.register_fake(_name, _fake)
+
+
+def _is_traced(x: Tensor, others: Sequence[Any] = ()) -> bool:
+    """Whether anything may record the call. If not, the dispatcher would only add to its time."""
+    if torch.compiler.is_compiling():
+        return True
+    if torch._C._is_tracing():
+        raise Error("torch.jit.trace cannot record quantd.ops; use torch.export or torch.compile")
+    for one in others:
+        if one is not None and type(one) is not Tensor and type(one) is not torch.nn.Parameter:
+            return True
+    return (
+        type(x) is not Tensor
+        or x.is_meta
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def _check_input(x: Tensor) -> None:
+    if not isinstance(x, Tensor) or x.dtype not in _NAMES:
+        raise InvalidArgumentError("the input must be a tensor of bfloat16, float16 or float32")
+
+
+def _detached(part: str, tensor: object) -> Tensor | None:
+    if tensor is not None and not isinstance(tensor, Tensor):
+        raise InvalidArgumentError(f"the {part} must be a tensor, not {type(tensor).__name__}")
     return None if tensor is None else tensor.detach()
 
 
-def _split(global_scale: Tensor | float | None) -> tuple[Tensor | None, float | None]:
-    if global_scale is None or isinstance(global_scale, Tensor):
-        return global_scale, None
-    return None, global_scale
+def _split(given: Tensor | float | None) -> tuple[Tensor | None, Any]:
+    """As a tensor, and as a number."""
+    return (given, None) if given is None or isinstance(given, Tensor) else (None, given)
 
 
 def _cast(
     x: Tensor,
     format: str,
     fused_op: str | None,
-    weight: Tensor | None,
-    residual: Tensor | None,
+    operands: tuple[Tensor | None, Tensor | None, Tensor | None],
     of_op: tuple[float | None, float, float, float, bool],
     *,
     scale_layout: str = "plain",
     orientation: str = "rowwise",
-    amax: float | None = None,
+    amax: Tensor | float | None = None,
     global_scale: Tensor | float | None = None,
     amax_cap: float | None = None,
     scale_rounding: str | None = None,
-    stochastic_seed: int | None = None,
+    stochastic_seed: Tensor | int | None = None,
     row_counts: Tensor | None = None,
     wide: bool = False,
+    hadamard: bool = False,
+    transposed_amax: float | None = None,
 ) -> tuple[Quantized, Tensor | None]:
-    if not isinstance(x, Tensor) or (dtype := x.dtype) not in _NAMES:
-        raise InvalidArgumentError("the input must be a tensor of bfloat16, float16 or float32")
-    if amax is not None and isinstance(amax, Tensor):
-        raise InvalidArgumentError("amax must be a number; a global_scale may be a tensor")
-    in_memory, number = _split(global_scale)
+    _check_input(x)
+    scales, number = _split(global_scale)
+    amaxes, amax = _split(amax)
+    seeds, seed = _split(stochastic_seed)
+    tensors = *operands, scales, row_counts, amaxes, seeds
     choices = format, fused_op, scale_layout, orientation, scale_rounding
-    options = *choices, amax, number, amax_cap, stochastic_seed, *of_op, wide
-    if _is_traced(x):
-        tensors = map(_detached, (x, weight, residual, in_memory, row_counts))
-        outputs = torch.ops.quantd.quantize(*tensors, *options)
-        name, parts = _launch.names(Options(*options), in_memory is not None)
+    options = *choices, amax, number, amax_cap, seed, *of_op, wide, hadamard, transposed_amax
+    if _is_traced(x, tensors):
+        outputs = torch.ops.quantd.quantize(
+            x.detach(), *map(_detached, OPERANDS, tensors), *options
+        )
+        name, parts = _launch.names(Options(*options), scales is not None)
         found, shape = (
             dict(zip(parts, outputs, strict=True)),
             result_shape(tuple(x.shape), fused_op),
         )
     else:
-        plan = _launch.plan_of(
-            x.shape, dtype, options, in_memory is not None, row_counts is not None
-        )
-        found = _launch.quantize(plan, x, weight, residual, in_memory, row_counts)
+        plan, found = _run(x, tensors, options)
         name, shape = plan.name, plan.shape
     added = found.pop("sum", None)
-    found.setdefault("global_scale", global_scale)
-    return Quantized(name, shape, dtype=_NAMES[dtype], scale_layout=scale_layout, **found), added
+    used = found.setdefault("global_scale", global_scale)
+    if hadamard:
+        found["global_scale"], used = used[:1], used[1:]
+    if orientation != "rowwise":
+        found["transposed_global_scale"] = used
+    q = Quantized(
+        name,
+        shape,
+        dtype=_NAMES[x.dtype],
+        scale_layout=scale_layout,
+        hadamard=hadamard,
+        row_counts=row_counts,
+        **found,
+    )
+    del q.nonfinite
+    return q, added
+
+
+def amax(x: Tensor, *, hadamard: bool = False) -> Tensor:
+    """The largest magnitude in `x`, as a float32 tensor that `quantize` takes as its `amax`.
+
+    With `hadamard` it has a second number: that of the transposed copy after its transform.
+    """
+    _check_input(x)
+    found: Tensor = (torch.ops.quantd.amax if _is_traced(x) else _amax_operator)(
+        x.detach(), hadamard
+    )
+    return found
 
 
 def quantize(x: Tensor, format: str, **options: Any) -> Quantized:
     """Casts `x`, seen as a matrix with its leading axes folded into rows.
 
-    The options are those of Client.quantize. `global_scale` may also be a float32 tensor. With
-    `row_counts`, an int32 for each expert, `x` is [experts, rows, columns], and rows past an
-    expert's count are neither read nor written.
+    The options are those of Client.quantize. `amax` and `global_scale` may also be float32 tensors,
+    and `stochastic_seed` an int64 one. With `row_counts`, an int32 for each expert, `x` is
+    [experts, rows, columns], and rows past an expert's count are neither read nor written.
     """
-    return _cast(x, format, None, None, None, (None, 1.0, 0.0, 0.0, False), **options)[0]
+    return _cast(x, format, None, (None, None, None), (None, 1.0, 0.0, 0.0, False), **options)[0]
 
 
 def silu_mul_quantize(
@@ -150,12 +238,32 @@ def silu_mul_quantize(
     beta: float = 0.0,
     **options: Any,
 ) -> Quantized:
-    """Casts silu(gate) * up, where they are the halves of the last axis, in bfloat16.
+    """Casts silu(gate) * up, where they are the halves of the last axis, in 16 bits.
 
-    It takes the options of `quantize`, and `wide=True` to get that result in bfloat16 too.
+    It takes the options of `quantize`, and `wide=True` to get that result as it is too.
     """
     of_op = limit, alpha, beta, 0.0, False
-    return _cast(gate_up, format, "silu-mul", None, None, of_op, **options)[0]
+    return _cast(gate_up, format, "silu-mul", (None, None, None), of_op, **options)[0]
+
+
+def silu_mul_backward_quantize(
+    gradient: Tensor,
+    gate_up: Tensor,
+    format: str,
+    *,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    **options: Any,
+) -> Quantized:
+    """Casts the gradient of SiLU-mul's input, `gate_up`, from the `gradient` of its result.
+
+    It takes the options of `silu_mul_quantize`.
+    """
+    if not isinstance(gradient, Tensor):
+        raise InvalidArgumentError("the gradient must be a tensor")
+    of_op = limit, alpha, beta, 0.0, False
+    return _cast(gate_up, format, "silu-mul-backward", (None, None, gradient), of_op, **options)[0]
 
 
 @overload
@@ -178,25 +286,41 @@ def rms_norm_quantize(
 ) -> Quantized | tuple[Quantized, Tensor]:
     """Casts the RMSNorm of `x`, or with a residual that of their sum, which it returns too.
 
-    It takes the options of `quantize`, and `wide=True` to get the norm in bfloat16 too.
+    It takes the options of `quantize`, and `wide=True` to get the norm as it is too.
     """
     if not isinstance(weight, Tensor):
         raise InvalidArgumentError("the weight must be a tensor")
     op = "rms-norm" if residual is None else "add-rms-norm"
     of_op = None, 1.0, 0.0, eps, weight_plus_one
-    result, added = _cast(x, format, op, weight, residual, of_op, **options)
+    result, added = _cast(x, format, op, (weight, residual, None), of_op, **options)
     return result if added is None else (result, added)
 
 
+def _untransformed(rows: Tensor) -> Tensor:
+    """Undoes the Hadamard transform of each 16 values."""
+    x = rows.reshape(-1, 2, 2, 2, 2)
+    for axis in range(1, 5):
+        first, other = x.unbind(axis)
+        x = torch.stack((first + other, first - other), axis) / (2 if axis <= 2 else 1)
+    negated = _HADAMARD_NEGATED >> torch.arange(16, device=rows.device) & 1
+    return (x.reshape(-1, 16) * (1 - 2 * negated)).reshape(rows.shape)
+
+
 def dequantize(q: Quantized, dtype: torch.dtype | str | None = None) -> Tensor:
-    """Restores `q` to `dtype`, or to the type that it came from."""
-    if q.data is None:
-        raise InvalidArgumentError("it has no row-wise data")
-    if not isinstance(dtype, torch.dtype):
-        dtype = _TYPES[_arrays.wide_type(q.dtype if dtype is None else dtype)]
-    in_memory, number = _split(q.global_scale)
-    operator = torch.ops.quantd.dequantize if _is_traced(q.data) else _dequantize_operator
-    values: Tensor = operator(
-        q.data, q.scale, _detached(in_memory), q.shape, dtype, q.format, q.scale_layout, number
+    """Restores `q` to `dtype`, or to the type that it came from. The row-wise copy is preferred."""
+    dtype = _TYPES[_arrays.wide_type(q.dtype if dtype is None else dtype)]
+    if q.data is None and q.transposed_data is not None:
+        columns = dequantize(q.transposed(), torch.float32 if q.hadamard else dtype)
+        columns = _untransformed(columns).to(dtype) if q.hadamard else columns
+        return columns.T.contiguous().reshape(q.shape)
+    if not isinstance(q.data, Tensor):
+        raise InvalidArgumentError("it has no row-wise data that is a tensor")
+    scales, number = _split(q.global_scale)
+    others = (
+        _detached("scale", q.scale),
+        _detached("global_scale", scales),
+        _detached("row_counts", q.row_counts),
     )
+    operator = torch.ops.quantd.dequantize if _is_traced(q.data, others) else _dequantize_operator
+    values: Tensor = operator(q.data, *others, q.shape, dtype, q.format, q.scale_layout, number)
     return values
