@@ -35,6 +35,7 @@ struct FusedOptions {
   bool weight_plus_one = false, f32_weight = false;
 
   QD_SHARED bool limited() const { return IsFinite(BitsOf(limit)); }
+  QD_SHARED bool gates_plainly() const { return !limited() && alpha == 1 && beta == 0; }
 };
 
 // A norm sums its squares by chunks, then by segments of 32 chunks, and then the segments.
@@ -60,7 +61,9 @@ QD_SHARED float Logistic(float x) {
   for (const float term :
        {0x1.123b04p-7F, 0x1.5558f8p-5F, 0x1.55549p-3F, 0x1.fffffcp-2F, 1.0F, 1.0F})
     series = fmaf(series, r, term);
-  return x < -kEnd ? 0 : Reciprocal(1 + FloatFrom(BitsOf(series) + (BitsOf(shifted) << 23)));
+  const float power = FloatFrom(BitsOf(series) + (BitsOf(shifted) << 23));
+  // A choice between two results would become a branch.
+  return Reciprocal(1 + power) * (x < -kEnd ? 0.0F : 1.0F);
 }
 
 QD_SHARED float ReciprocalRms(float squares, float columns, float epsilon) {

@@ -70,7 +70,7 @@ struct QuantizeByRow : BodyDefaults {
 // runs need no padding at their ends.
 template <class F, class Source>
 struct QuantizeRuns : BodyDefaults {
-  static constexpr int kThreads = 128, kMinBlocks = 9;
+  static constexpr int kThreads = 128, kMinBlocks = 8;
 
   static Grid Plan(const Task& task) {
     Task run = task;
@@ -85,7 +85,10 @@ struct QuantizeRuns : BodyDefaults {
   template <bool kGeneral>
   static __device__ __forceinline__ void Run(const Task& task, const Grid& grid, uint32_t block) {
     auto at = Position<kGeneral>::NthByRow(grid, block * kThreads + threadIdx.x);
-    const auto results = Source::Apply(task.fused, Source::LoadRuns(task, at));
+    const auto raw = Source::LoadRuns(task, at);
+    // The usual options, as constants, spare the registers that the others need.
+    const auto results =
+        task.fused.gates_plainly() ? Source::Apply({}, raw) : Source::Apply(task.fused, raw);
     const Encoder<F, kGeneral> encoder(task, task.layout);
 #pragma unroll
     for (int i = 0; i < Source::kRuns; ++i, at.chunk += grid.whole_chunks)

@@ -34,7 +34,7 @@ class QuarterWriter {
         kAdjacent ? q * kLineScales / 4 : (kLineScales == 4 ? q / 2 + q % 2 * 2 : 0);
     own_scale_ = ScaleOffset(task, OwnLine(), scale);
     if constexpr (kHasGlobalScale<F>) {
-      quick_below_ = Scale::HasModerateFactors(encoder_.context()) ? kInfinityBits : 0;
+      quick_below_ = Scale::HasModerateFactors(encoder_.context()) ? BitsOf(0x1p60F) : 0;
       if (threadIdx.x / 128 == (kTransposed ? 1 : 0))
         Factors()[threadIdx.x % 128] =
             Scale::FromCode(threadIdx.x % 128, encoder_.context()).factor;
@@ -151,7 +151,7 @@ class QuarterWriter {
     return {Joined(PackBlock<F>(two[0], factors[0]), PackBlock<F>(two[1], factors[1])), scales};
   }
 
-  // For a NaN, or a global scale near the ends of the range.
+  // For a NaN, or an amax or a global scale near the ends of the range.
   static __device__ __noinline__ Blocks CallCastBlocks(const Task& task, Values left, Values right,
                                                        uint32_t row, uint32_t chunk) {
     const Base encoder(task);

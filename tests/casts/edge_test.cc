@@ -87,7 +87,7 @@ TEST_P(CastTest, TakesMoreRowsThanAGridAxis) {
       return repeated;
     };
     for (const Format format : DefaultFormats()) {
-      if (format->region_rows > 1 && rows % 128 != 0) continue;
+      if (format->region_rows * format->block_rows > 1 && rows % 128 != 0) continue;
       if (!format->ragged && columns % format->region_columns != 0) continue;
       const oracle::Quantized expected = oracle::Quantize(NameOf(format), period, {});
       const HostCast job =

@@ -18,6 +18,7 @@ TEST_P(CastTest, CastsTilesBothWays) {
       const bool hadamard = format == FormatOf<NvFp4Training>() && turn >= 3;
       if (turn % 3 == 2) {
         input.at(130, 7) = NAN, input.at(287, 383) = INFINITY;
+        if (dtype == DType::kBf16) input.at(40, 200) = 0x1p126F;
         if (format->uses_tensor_amax) options.amax = 3;
         if (hadamard) options.transposed_amax = 5;
       }

@@ -81,7 +81,7 @@ def test_slabs_give_the_bytes_of_one_item(client, shape):
         quantd.Client(small.tcp) as cut,
     ):
         formats = client.info().formats
-        assert len(formats) == 13
+        assert len(formats) == 14
         for form in formats:
             options = {"stochastic_seed": 3}
             columns = shape[1] // 128 * 128 if form.name == "int4" else shape[1]

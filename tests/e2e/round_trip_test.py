@@ -51,22 +51,20 @@ def accepted(x, name):
             continue
 
 
-def spoiled(part):
+def spoiled(part, alone):
     """Tensors that would be read wrongly in its place."""
     yield None
     yield part[..., :-1]
     yield part.new_zeros(part.shape, dtype=torch.int16)
-    yield (
-        part.view(torch.int8 if part.element_size() == 1 else torch.bfloat16)
-        if part.is_contiguous()
-        else part.double()
-    )
+    yield (part.view(torch.int8) if part.element_size() == 1 else part.double())
     if part.dim() > 1 and min(part.shape[-2:]) > 1 and part.is_contiguous():
         yield part.mT
         yield part.mT.contiguous().mT
         if part.shape[-1] != part.shape[-2]:
             yield part.view(part.mT.shape)
-    yield part.to("meta") if part.is_cuda else part.float().to_sparse()
+    yield part.new_zeros(part.shape, dtype=torch.float32).to_sparse()
+    if part.is_cuda and not alone:
+        yield part.cpu()
     for size in (0, part.nbytes // 2):
         freed = torch.empty_strided(part.shape, part.stride(), dtype=part.dtype, device=part.device)
         freed.untyped_storage().resize_(size)
@@ -116,9 +114,7 @@ def test_every_wrong_part_is_refused(randn, name):
         for part in parts:
             if not isinstance(getattr(q, part), torch.Tensor):
                 continue
-            for wrong in spoiled(
-                getattr(q, part).reshape(1) if getattr(q, part).dim() == 0 else getattr(q, part)
-            ):
+            for wrong in spoiled(torch.atleast_1d(getattr(q, part)), alone=name == "mx4"):
                 # With no counts, plain scales describe the same values.
                 if part == "row_counts" and wrong is None and q.scale_layout == "plain":
                     continue

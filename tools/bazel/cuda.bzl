@@ -9,7 +9,11 @@ def _nvcc_impl(ctx):
     targets = ctx.var.get("cuda_targets", "all").replace("all", _TARGETS).split(",")
     args = ctx.actions.args()
     args.add("-ccbin", PREFIX + "/bin/x86_64-conda-linux-gnu-g++")
-    args.add_all(["-std=c++20", "-O3", "-lineinfo", "-DNDEBUG", "-I.", "-Xcompiler=-fPIC"])
+    args.add_all(["-std=c++20", "-O3", "-DNDEBUG", "-I.", "-Xcompiler=-fPIC"])
+
+    # Source lines, for profilers. They double the size of the device code.
+    if ctx.var.get("cuda_lines"):
+        args.add("-lineinfo")
     args.add_all(["--fmad=false", "--expt-relaxed-constexpr", "--compress-mode=size"])
     args.add_all(["-gencode=arch=compute_{0},code=sm_{0}".format(target) for target in targets])
     args.add("-gencode=arch=compute_{0},code=compute_{0}".format(targets[0]))
