@@ -35,7 +35,9 @@ def _fp8_product(a: Quantized, b: Quantized, dtype: torch.dtype, forward: bool) 
 
 def _bf16_product(a: Quantized, b: Quantized, dtype: torch.dtype, _forward: bool) -> Tensor:
     # The Hadamard transform is orthogonal, and cancels between two transposed copies.
-    return (ops.dequantize(a, torch.bfloat16) @ ops.dequantize(b, torch.bfloat16).T).to(dtype)
+    product = ops.dequantize(a, torch.bfloat16) @ ops.dequantize(b, torch.bfloat16).T
+    # Compiled by PyTorch 2.11, a Function that ends in a needless `to` gets gradients of zero.
+    return product if dtype == product.dtype else product.to(dtype)
 
 
 _fp8 = partial(ops.quantize, format="fp8-tensor", orientation="both")

@@ -299,6 +299,7 @@ absl::Status CrossCheck::CompareEveryFusedKernel(DType dtype, uint8_t* memory) {
     for (const ScaleLayout layout : kScaleLayouts) {
       if (!format->fuses || !format->Has(layout)) continue;
       for (Probe probe : {Probe{.rows = 6, .columns = 640}, Probe{.rows = 6, .columns = 1024},
+                          Probe{.rows = 6, .columns = 1024, .rare_options = true},
                           Probe{.rows = 6, .tasks = 2, .nonfinite = true, .rare_options = true},
                           Probe{.rows = 6, .columns = kProbeColumns, .shift = 4, .nonfinite = true},
                           Probe{.rows = 2, .columns = 8320, .large = true},

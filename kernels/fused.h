@@ -11,7 +11,7 @@
 //   V::Of(f)                     the vector of f(i)
 //   a.AtMost(x), a.AtLeast(x)    these keep a NaN
 //   a.Silu(), a.Sigmoid()        the functions below
-//   a.Logistic(i)                Logistic(a[i]), as an F32
+//   a.Through<f>(i)              f(a[i]), as an F32
 #pragma once
 
 #include <array>
@@ -49,22 +49,25 @@ QD_SHARED float Silu(float x) { return x / (1 + Exponential(-x)); }
 QD_SHARED float Sigmoid(float x) { return 1 / (1 + Exponential(-x)); }
 
 // The sigmoid to within a few units of F32's last place, from operations that every processor
-// rounds alike. It is zero below -87, where it would be subnormal.
+// rounds alike. It is zero where it would be subnormal.
 QD_SHARED float Logistic(float x) {
-  constexpr float kEnd = 87, kRounder = 0x1.8p23F;
-  // e^y is 2^n e^r.
-  const float y = ClampMagnitude(-x, kEnd);
-  const float shifted = fmaf(y, 0x1.715476p0F, kRounder), n = shifted - kRounder;
-  const float r = fmaf(n, -0x1.7f7d1cp-20F, fmaf(n, -0x1.62e4p-1F, y));
-  float series = 0x1.6a2256p-10F;
-  QD_UNROLL
-  for (const float term :
-       {0x1.123b04p-7F, 0x1.5558f8p-5F, 0x1.55549p-3F, 0x1.fffffcp-2F, 1.0F, 1.0F})
-    series = fmaf(series, r, term);
-  const float power = FloatFrom(BitsOf(series) + (BitsOf(shifted) << 23));
-  // A choice between two results would become a branch.
-  return Reciprocal(1 + power) * (x < -kEnd ? 0.0F : 1.0F);
+  // e^y is 2^n 2^r. Adding the rounder leaves n, as an F32's exponent, in the low bits.
+  constexpr float kRounder = 0x1.8p23F + 127, kLog2e = 0x1.715476p0F;
+  const float y = ClampMagnitude(-x, 88);
+  const float shifted = fmaf(y, kLog2e, kRounder), r = fmaf(y, kLog2e, kRounder - shifted);
+  const float high = fmaf(fmaf(0x1.5bb9e4p-10F, r, 0x1.3ceab6p-7F), r, 0x1.c6b754p-5F);
+  const float series = fmaf(fmaf(fmaf(high, r, 0x1.ebf9bcp-3F), r, 0x1.62e42ap-1F), r, 1);
+  const float sum = fmaf(series, FloatFrom(BitsOf(shifted) << 23), 1);
+#ifndef __CUDA_ARCH__
+  // As a GPU's Reciprocal gives.
+  if (sum > 0x1p126F) return 0;
+#endif
+  return Reciprocal(sum);
 }
+
+// SiLU and its derivative, from that.
+QD_SHARED float SiluValue(float x) { return x * Logistic(x); }
+QD_SHARED float SiluSlope(float x) { return fmaf(SiluValue(x), 1 - Logistic(x), Logistic(x)); }
 
 QD_SHARED float ReciprocalRms(float squares, float columns, float epsilon) {
   return 1 / sqrtf(squares / columns + epsilon);
@@ -126,11 +129,8 @@ struct SiluMulBackward : FusedDefaults {
     const V gate = SiluMul::Gate(options, in[0]);
     const V of_activation = in[2] * SiluMul::Up(options, in[1]);
     if (options.alpha == 1) {
-      out[0] = V::Of([&](int i) {
-        const float s = gate.Logistic(i);
-        return of_activation[i] * s * (1 + gate[i] * (1 - s));
-      });
-      out[1] = in[2] * V::Of([&](int i) { return gate[i] * gate.Logistic(i); });
+      out[0] = V::Of([&](int i) { return of_activation[i] * gate.template Through<SiluSlope>(i); });
+      out[1] = in[2] * V::Of([&](int i) { return gate.template Through<SiluValue>(i); });
     } else {
       const V s = SiluMul::Opening(options, gate), of_s = of_activation * gate;
       const V of_scaled = V::Of([&](int i) { return of_s[i] * (1 - s[i]) * s[i]; });

@@ -49,7 +49,10 @@ class Narrow {
 
   Narrow Silu() const { return LookUp(Table<quantd::Silu>()); }
   Narrow Sigmoid() const { return LookUp(Table<quantd::Sigmoid>()); }
-  float Logistic(int i) const { return Table<quantd::Logistic>()[bits_[i]]; }
+  template <float (*kFunction)(float)>
+  float Through(int i) const {
+    return Table<kFunction>()[bits_[i]];
+  }
 
  private:
   // The function of each value of the type.

@@ -22,7 +22,10 @@ KernelForm SpecialForm(const Task& task, bool large) {
     using Norms = QuantizeNorms<F, O::kAdds>;
     if (large && Norms::Takes(task)) return Norms::Form(task);
   } else if constexpr (O::kResultRuns > 1 && F::kRegionColumns != kWhole) {
-    if (QuantizeRuns<F, Source>::Takes(task)) return LoneForm<QuantizeRuns<F, Source>>();
+    using Plain = QuantizeRuns<F, Source, true>;
+    using Any = QuantizeRuns<F, Source, false>;
+    if (Plain::Takes(task)) return LoneForm<Plain>();
+    if (Any::Takes(task)) return LoneForm<Any>();
   } else if constexpr (FormatOf<F>()->swizzles()) {
     if (task.swizzled()) return LoneForm<QuantizeStrips<F, Source, 1, 8>>();
   }

@@ -46,7 +46,10 @@ struct Narrow : Chunk<kType> {
 
   __device__ __forceinline__ Narrow Silu() const { return Activate<true>(); }
   __device__ __forceinline__ Narrow Sigmoid() const { return Activate<false>(); }
-  __device__ __forceinline__ float Logistic(int i) const { return quantd::Logistic((*this)[i]); }
+  template <float (*kFunction)(float)>
+  __device__ __forceinline__ float Through(int i) const {
+    return kFunction((*this)[i]);
+  }
 
  private:
   static __device__ __forceinline__ Pair AsPair(uint32_t bits) {

@@ -66,33 +66,44 @@ struct QuantizeByRow : BodyDefaults {
   }
 };
 
-// An op with several result runs, of which a thread casts a chunk of each. For lean tasks whose
-// runs need no padding at their ends.
-template <class F, class Source>
+// An op with several result runs, of which a thread casts the chunks at one place. For lean tasks
+// whose runs need no padding at their ends. With kPlain the op's options are the defaults, which
+// leaves registers for a second place.
+template <class F, class Source, bool kPlain>
 struct QuantizeRuns : BodyDefaults {
-  static constexpr int kThreads = 128, kMinBlocks = 8;
+  static constexpr int kThreads = 128, kHeld = kPlain ? 2 : 1, kMinBlocks = kPlain ? 7 : 8;
 
   static Grid Plan(const Task& task) {
     Task run = task;
     run.columns /= Source::kRuns;
-    return GridOfChunks(run, F::kRegionColumns / kChunk, kThreads, task.layout);
+    return GridOfChunks(run, F::kRegionColumns / kChunk, kThreads * kHeld, task.layout);
   }
 
   static bool Takes(const Task& task) {
-    return int64_t{Plan(task).row_chunks.value} * kChunk * Source::kRuns == task.columns;
+    return (!kPlain || task.fused.gates_plainly()) &&
+           int64_t{Plan(task).row_chunks.value} * kChunk * Source::kRuns == task.columns;
   }
 
   template <bool kGeneral>
   static __device__ __forceinline__ void Run(const Task& task, const Grid& grid, uint32_t block) {
-    auto at = Position<kGeneral>::NthByRow(grid, block * kThreads + threadIdx.x);
-    const auto raw = Source::LoadRuns(task, at);
-    // The usual options, as constants, spare the registers that the others need.
-    const auto results =
-        task.fused.gates_plainly() ? Source::Apply({}, raw) : Source::Apply(task.fused, raw);
+    using At = Position<kGeneral>;
+    At at[kHeld];
+    typename Source::Raw raw[kHeld];
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      at[i] = At::NthByRow(grid, (block * kHeld + i) * kThreads + threadIdx.x);
+      // Past the end it reads the last row again, which takes fewer instructions than a test.
+      raw[i] = Source::LoadRuns(task, At{Min(at[i].row, grid.rows - 1), at[i].chunk, kChunk});
+    }
     const Encoder<F, kGeneral> encoder(task, task.layout);
 #pragma unroll
-    for (int i = 0; i < Source::kRuns; ++i, at.chunk += grid.whole_chunks)
-      encoder.Write(Keeping<Source>(task, results.run[i], at), at, at.row < grid.padded_rows);
+    for (int i = 0; i < kHeld; ++i) {
+      const auto results = Source::Apply(kPlain ? FusedOptions{} : task.fused, raw[i]);
+      At to = at[i];
+#pragma unroll
+      for (int run = 0; run < Source::kRuns; ++run, to.chunk += grid.whole_chunks)
+        encoder.Write(Keeping<Source>(task, results.run[run], to), to, to.row < grid.padded_rows);
+    }
   }
 };
 
