@@ -19,6 +19,7 @@ PAGES = [
     "roofline",
     "api",
     "ops",
+    "training",
 ]
 
 
