@@ -127,9 +127,6 @@ std::vector<CastRun> RunsOf(const Tensor& tensor) {
   const auto columns = static_cast<int64_t>(RoundUp(tensor.matrix.columns, step));
   if (ways == Ways::kOne) return {{kernel, rows, columns}};
   if (ways == Ways::kEachApart) return {{kernel, rows, columns}, {kernel, columns, rows}};
-  // fp8-tensor has no kernel for both ways, so a second cast stands in for the second output.
-  if (encoding.region_rows == 0)
-    return {{kernel, rows, columns}, {kernel + "+given-amax", columns, rows}};
   return {{kernel + "+both", rows, columns}};
 }
 

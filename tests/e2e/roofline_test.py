@@ -93,7 +93,7 @@ def test_csv(shapes, count):
 
 @pytest.mark.parametrize(
     ("recipe", "flags", "launches"),
-    [("mxfp8", [], 3), ("rowwise", [], 6), ("tensorwise", [], 9), ("nvfp4", ["--inference"], 2)],
+    [("mxfp8", [], 3), ("rowwise", [], 6), ("tensorwise", [], 6), ("nvfp4", ["--inference"], 2)],
 )
 def test_a_daemon_supplies_the_casts_times(recipe, flags, launches):
     with on_test_devices("0=700") as daemon:
