@@ -130,6 +130,8 @@ std::string CheckOptions(const Cast& cast) {
       (cast.options.global_scale || cast.options.amax || cast.options.amax_in_memory))
     return "a global scale in memory takes the place of amax and global_scale";
   if (cast.kernel.op == Op::kQuantize) return CheckQuantizeOptions(cast);
+  if (cast.options.amax_in_memory || cast.options.seed_in_memory)
+    return "a dequantize takes no amax and no seed";
   if (format.has_global_scale && !given) {
     return Say(format.name, " cannot be dequantized without its global scale");
   }

@@ -85,7 +85,7 @@ struct Task {
   // The gradient of the result of the op whose backward pass is fused.
   Plane gradient;
   // If it is not null, the tensor's amax is here and not in `context`, and after it the transposed
-  // copy's if that has its own. kAmax raises them.
+  // copy's if that has its own. kAmax raises them. A negative one counts as a NaN.
   Plane amax;
   // If it is not null, it holds the seed.
   Plane seed_in_memory;
@@ -164,12 +164,12 @@ QD_SHARED ScaleContext ContextOf(const Task& task, bool transposed = false) {
       F::Scale::SetGlobal(g >= MinGlobalScale(context.rule) ? g : FloatFrom(kQuietNanBits),
                           context);
     } else if (task.amax.bytes != nullptr) {
-      F::Scale::SetAmax(task.amaxes()[own ? 1 : 0] & kMagnitudeMask, context);
+      F::Scale::SetAmax(task.amaxes()[own ? 1 : 0], context);
     } else if (own) {
       F::Scale::SetAmax(task.transposed_amax, context);
     }
   } else if constexpr (kUsesTensorAmax<F>) {
-    if (task.amax.bytes != nullptr) context.tensor_amax = *task.amaxes() & kMagnitudeMask;
+    if (task.amax.bytes != nullptr) context.tensor_amax = *task.amaxes();
   }
   return context;
 }

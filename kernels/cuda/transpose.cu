@@ -13,6 +13,9 @@ KernelForm TilesForm(const Choice& choice) {
       });
     }
   });
+  // With few tiles, clusters leave multiprocessors idle.
+  if (choice.lone != nullptr && choice.lone->rows * choice.lone->columns < 1 << 24)
+    form.cluster = 1;
   return form;
 }
 

@@ -81,9 +81,7 @@ def test_every_combination_of_options_is_restored(randn, name):
     for q, options in accepted(x, name):
         ways.add((q.scale_layout, options["orientation"], q.row_counts is not None))
         wanted = (x if q.row_counts is None else x * used).float()
-        copies = (
-            [q, replace(q, data=None, nonfinite=False)] if options["orientation"] == "both" else [q]
-        )
+        copies = [q, replace(q, data=None)] if options["orientation"] == "both" else [q]
         for one in copies:
             restored = ops.dequantize(one)
             assert (restored.shape, restored.dtype) == (x.shape, x.dtype)
@@ -124,7 +122,7 @@ def test_every_wrong_part_is_refused(randn, name):
                     ops.dequantize(other)
         for shape in ((4, 144, 256), (4, 384, 144), (5, 144, 384)):
             with pytest.raises(quantd.InvalidArgumentError):
-                ops.dequantize(replace(q, shape=shape, nonfinite=False))
+                ops.dequantize(replace(q, shape=shape))
     assert seen
 
 
@@ -139,10 +137,17 @@ def test_swizzled_experts_are_not_read_as_one_matrix(client, randn):
         client.dequantize([q])
 
 
+def test_the_daemon_restores_plain_experts_up_to_their_counts(client, randn):
+    x = randn(2, 100, 256).cpu()
+    q = ops.quantize(x, "mxfp8", row_counts=torch.tensor([100, 10], dtype=torch.int32))
+    q.data.view(torch.uint8)[1, 10:] = 0x55
+    assert torch.equal(client.dequantize([q])[0], ops.dequantize(q))
+
+
 def test_parts_may_be_bytes_or_flat(randn):
     q = ops.quantize(randn(2, 50, 96), "nvfp4", scale_layout="swizzled")
-    for scale in (q.scale.view(torch.uint8), q.scale.view(128, 8)):
-        other = replace(q, data=q.data.view(torch.uint8).view(100, 48), scale=scale)
+    for scale in (q.scale.view(torch.uint8), q.scale.view(128, 8), q.scale.view(32, 32)):
+        other = replace(q, data=q.data.view(100, 48).view(torch.float4_e2m1fn_x2), scale=scale)
         assert torch.equal(ops.dequantize(other), ops.dequantize(q))
 
 
@@ -183,6 +188,15 @@ def there_and_back(x):
 def test_a_tracer_records_the_cast(randn, trace):
     traced, x = trace(randn(32, 64)), randn(32, 64)
     assert torch.equal(traced(x), there_and_back(x))
+
+
+def test_a_result_is_plain_data_to_a_compiler(randn):
+    def cast(x):
+        return replace(ops.quantize(x, "mxfp8", stochastic_seed=2**63 + 5), dtype="f32")
+
+    x = randn(32, 64)
+    assert same_bytes(torch.compile(cast, fullgraph=True, backend="eager")(x).data, cast(x).data)
+    assert cast(x.to("meta")).data.shape == x.shape
 
 
 @pytest.mark.filterwarnings("ignore")

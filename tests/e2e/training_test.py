@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import quantd
 from examples.low_precision_linear import FP8, NVFP4, LowPrecisionLinear
-from quantd import ops
+from quantd import _launch, _library, ops
 from tests.support.fused import silu_mul_backward
 from tests.support.models import same_bytes
 from tests.support.ops import FUSED, assert_is_cast_of, assert_same
@@ -45,6 +45,25 @@ def test_ranks_that_reduce_their_amaxes_cast_as_one(randn):
     assert first.transposed_global_scale == whole.transposed_global_scale != whole.global_scale
     numbers = {"amax": amax[0].item(), "transposed_amax": amax[1].item()}
     assert_same(first, ops.quantize(x[:128], **RECIPE, **numbers))
+
+
+def test_an_overflow_in_the_transform_is_nonfinite(client, randn):
+    x = randn(32, 32).half()
+    x[:16, 0] = 20000 * torch.tensor([1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1])
+    assert ops.quantize(x, **RECIPE).nonfinite and client.quantize([x.cpu()], **RECIPE)[0].nonfinite
+    assert not ops.quantize(x, **RECIPE | {"hadamard": False}).nonfinite
+
+
+@pytest.mark.parametrize("name", ["fp8-tensor", "nvfp4", "nvfp4:training"])
+def test_a_negative_amax_in_memory_gives_nan(randn, name):
+    x = randn(16, 64)
+    assert ops.dequantize(ops.quantize(x, name, amax=-ops.amax(x))).isnan().all()
+
+
+def test_the_c_interface_refuses_an_amax_for_a_dequantize():
+    with pytest.raises(quantd.InvalidArgumentError, match="takes no amax"):
+        options = _launch.Options("nvfp4", global_scale=1.0)
+        _launch._plan(_library.DEQUANTIZE, (16, 16), torch.float32, options, "amax")
 
 
 def test_the_transform_cancels_in_the_weights_gradient(randn):

@@ -229,10 +229,13 @@ class Client:
         """Restores each tensor to `dtype`, or to the type that it came from."""
         jobs = [self._restoring(index, one, dtype) for index, one in enumerate(_listed(tensors))]
         self._run(jobs)
-        return [
-            _arrays.from_bytes(job.outputs["values"], job.dtype, tuple(tensor.shape))
-            for job, tensor in zip(jobs, tensors, strict=True)
-        ]
+        restored = []
+        for job, tensor in zip(jobs, tensors, strict=True):
+            values = _arrays.from_bytes(job.outputs["values"], job.dtype, tuple(tensor.shape))
+            for expert, count in enumerate(() if tensor.row_counts is None else tensor.row_counts):
+                values[expert, max(int(count), 0) :] = 0
+            restored.append(values)
+        return restored
 
     def benchmark(
         self,
@@ -317,6 +320,8 @@ class Client:
         }
         if hadamard:
             options["hadamard"] = True
+        if any(math.prod(getattr(value, "shape", ())) != 1 for value in numbers.values()):
+            raise InvalidArgumentError(f"each of {', '.join(numbers)} is one number")
         options |= {key: float(value) for key, value in numbers.items() if value is not None}
         if stochastic_seed is not None:
             options["stochastic_seed"] = stochastic_seed
@@ -392,7 +397,7 @@ def _output(job: Job, part: str) -> Array:
 def _result(job: Job) -> Quantized:
     parts = {part: _output(job, part) for part in job.outputs if part != "sum"}
     result = Quantized(job.options["format"], job.shape, **parts, dtype=job.dtype)
-    result.scale_layout, result.nonfinite = job.layout.scale_layout, job.nonfinite
+    result.scale_layout, result._nonfinite = job.layout.scale_layout, job.nonfinite
     if job.layout.format.has_global_scale:
         like = next(iter(parts.values()))
         result.global_scale = _arrays.scalar_like(like, job.global_scale)

@@ -32,7 +32,7 @@ def _outputs(x: Tensor, options: Options) -> dict[str, Tensor]:
         else None
         for part in OPERANDS
     ]
-    kinds = tuple(None if one is None else one.dtype for one in tensors)
+    kinds = _launch.kinds_of(tensors)
     found = _launch.quantize(_launch.plan_of(x.shape, x.dtype, tuple(options), kinds), x, tensors)
     if "data" in found:
         parts = found["data"], found.get("scale"), found.get("global_scale", [None])[0]

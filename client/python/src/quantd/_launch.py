@@ -19,7 +19,7 @@ from quantd._quantized import index_of
 from quantd._tensors import buffer_of, check_device, check_storage, operand
 
 # The tensors that a quantize may have beside its input.
-OPERANDS = ("weight", "residual", "gradient", "global_scale", "row_counts", "amax", "seed")
+OPERANDS = ("weight", "residual", "global_scale", "row_counts", "gradient", "amax", "seed")
 # The type of each of those, or None.
 Given = tuple[torch.dtype | None, ...]
 
@@ -87,6 +87,10 @@ def outputs_of(
     ]
 
 
+def kinds_of(tensors: Sequence[Any]) -> Given:
+    return tuple([None if one is None else one.dtype for one in tensors])
+
+
 def by_name(given: Given) -> dict[str, torch.dtype]:
     return {part: kind for part, kind in zip(OPERANDS, given, strict=True) if kind is not None}
 
@@ -102,11 +106,14 @@ def _checked(
     experts = 0
     if "row_counts" in tensors:
         if len(shape) != 3 or shape[0] == 0:
-            raise InvalidArgumentError("with row_counts, the input is [experts, rows, columns]")
+            raise InvalidArgumentError(
+                f"with row_counts, a tensor is [experts, rows, columns], and not {shape}"
+            )
         experts, shape = shape[0], shape[1:]
     if (options.transposed_amax is not None) != (options.hadamard and options.amax is not None):
         raise InvalidArgumentError(
-            "give transposed_amax if, and only if, hadamard has a number as amax"
+            "with hadamard, give amax and transposed_amax as numbers, or as amax the tensor "
+            "that ops.amax(x, hadamard=True) gives. Without it there is no transposed_amax"
         )
     numbers = (
         "amax",
@@ -254,18 +261,19 @@ def amax(x: Tensor, hadamard: bool) -> Tensor:
     return found
 
 
-def _stored(part: str, tensor: Tensor, wanted: Output, row: int) -> tuple[int, int]:
-    """The buffer of a part that a quantize gives as `wanted`. It may be flat, or `row` wide."""
+def _stored(part: str, tensor: Tensor, wanted: Output, any_shape: bool) -> tuple[int, int]:
+    """The buffer of a part that a quantize gives as `wanted`. Its leading axes may be folded."""
     kind = _arrays.torch_type(wanted.number_type)
-    if tensor.dtype != kind and (tensor.dtype != torch.uint8 or kind.itemsize != 1):
+    others = (torch.uint8,) * (kind.itemsize == 1) + (torch.float4_e2m1fn_x2,) * (
+        wanted.number_type == "e2m1"
+    )
+    if tensor.dtype != kind and tensor.dtype not in others:
         raise InvalidArgumentError(f"its {part} must be {kind}, not {tensor.dtype}")
     check_storage(part, tensor)
     shape = wanted.shape if wanted.view is None else wanted.view[0]
     if wanted.view is None:
-        folded = tensor.numel() == math.prod(shape) and (
-            tensor.dim() <= 1 or tensor.shape[-1] == row
-        )
-        if (tensor.shape == shape or folded) and tensor.is_contiguous():
+        folded = any_shape or tensor.dim() <= 1 or tensor.shape[-1] == shape[-1]
+        if folded and tensor.numel() == math.prod(shape) and tensor.is_contiguous():
             return tensor.data_ptr(), 0
     elif tensor.shape == shape:
         # The kernels see a row for each column, and the experts' one after another.
@@ -302,9 +310,21 @@ def dequantize(
             raise InvalidArgumentError(f"it has no row-wise {part}")
         check_device(part, tensor, data)
         wanted = layout.output(part, shape, "", experts)
+        # Engines view swizzled scales in many shapes, but one row for each expert means their own.
+        apart = (
+            not experts
+            and len(shape) == 3
+            and tensor.shape[:-1] == shape[:1]
+            and shape[1] % 128 != 0
+        )
         tiled = part == "scale" and options.scale_layout == "swizzled"
-        row = layout.extent(part, 1, cast.columns)[1] // 128 if tiled else wanted.shape[-1]
-        buffers[_SLOT[part] : _SLOT[part] + 2] = _stored(part, tensor, wanted, row)
+        if tiled and apart and shape[0] > 1:
+            raise InvalidArgumentError(
+                "its scales are each expert's own, and do not suit a tensor with no row_counts"
+            )
+        buffers[_SLOT[part] : _SLOT[part] + 2] = _stored(
+            part, tensor, wanted, tiled and not experts
+        )
     each = shape[:1] if experts else None
     if global_scale is not None:
         global_scale = _for_each_expert(global_scale, each)

@@ -3,8 +3,7 @@
 import importlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 from quantd._arrays import Array
 from quantd._errors import InvalidArgumentError
@@ -24,9 +23,8 @@ class Quantized:
     # The type that it came from, which dequantize gives back by default.
     dtype: str = "f32"
     scale_layout: str = "plain"
-    # The input held a NaN or an infinity. A result of quantd.ops waits for the device, and looks at
-    # its parts, each time that this is read.
-    nonfinite: bool = field(default_factory=bool, repr=False)
+    # None if nobody has looked: quantd.ops does not wait to see.
+    _nonfinite: bool | None = False
     # A fused op's result before it was cast, if it was asked for.
     wide: Array = None
     # The transposed copy was cast after a Hadamard transform, and so under another global scale.
@@ -35,35 +33,30 @@ class Quantized:
     # Set if each expert was cast apart.
     row_counts: Array = None
 
+    @property
+    def nonfinite(self) -> bool:
+        """Whether the cast met a NaN or an infinity. For quantd.ops, this waits for the device."""
+        if self._nonfinite is not None:
+            return self._nonfinite
+        restore = importlib.import_module("quantd.ops").dequantize
+        # The transform may overflow where the input does not.
+        copies = (self, self.transposed()) if self.hadamard else (self,)
+        return any(bool(restore(one, "f32").isnan().any()) for one in copies)
+
     def transposed(self) -> "Quantized":
         """The transposed copy as a [columns, rows] tensor, with any transform still applied."""
         if self.transposed_data is None:
             raise InvalidArgumentError('it has no transposed copy; cast with orientation="both"')
-        shape = (self.shape[-1] if self.shape else 1, math.prod(self.shape[:-1]))
-        own = self.transposed_global_scale
-        if own is None and self.hadamard:
-            raise InvalidArgumentError("its transposed_global_scale is missing")
-        parts = (
+        return Quantized(
+            self.format,
+            (self.shape[-1] if self.shape else 1, math.prod(self.shape[:-1])),
             self.transposed_data,
             self.transposed_scale,
-            self.global_scale if own is None else own,
+            self.transposed_global_scale if self.hadamard else self.global_scale,
+            dtype=self.dtype,
+            scale_layout=self.scale_layout,
+            _nonfinite=self._nonfinite,
         )
-        other = Quantized(
-            self.format, shape, *parts, dtype=self.dtype, scale_layout=self.scale_layout
-        )
-        if "nonfinite" in self.__dict__:
-            other.nonfinite = self.nonfinite
-        else:
-            del other.nonfinite
-        return other
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> bool:
-            if name != "nonfinite":
-                raise AttributeError(f"a Quantized has no {name!r}")
-            restored = importlib.import_module("quantd.ops").dequantize(self, "f32")
-            return bool(restored.isnan().any())
 
 
 @dataclass

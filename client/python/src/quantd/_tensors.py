@@ -39,6 +39,10 @@ def buffer_of(part: str, tensor: Tensor) -> tuple[int, int]:
 
 
 def check_device(part: str, tensor: Tensor, like: Tensor) -> None:
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise InvalidArgumentError(
+            f"the {part} is a {type(tensor).__name__}, and the input a Tensor"
+        )
     if tensor.device != like.device:
         raise InvalidArgumentError(f"the {part} is on {tensor.device}, not on {like.device}")
 

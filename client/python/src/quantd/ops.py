@@ -31,42 +31,46 @@ _TYPES = {name: dtype for dtype, name in _NAMES.items()}
 # Bit i is set if the Hadamard transform negates its input i.
 _HADAMARD_NEGATED = 0xD7E8
 
+# Exported programs hold these schemas, so a new argument goes last, with a default.
 torch.library.define(
     "quantd::quantize",
-    "(Tensor x, Tensor? weight, Tensor? residual, Tensor? gradient, Tensor? global_scales, "
-    "Tensor? row_counts, Tensor? amaxes, Tensor? seeds, "
+    "(Tensor x, Tensor? weight, Tensor? residual, Tensor? global_scales, Tensor? row_counts, "
     "str format, str? fused_op, str scale_layout, str orientation, str? scale_rounding, "
     "float? amax, float? global_scale, float? amax_cap, int? seed, float? limit, float alpha, "
-    "float beta, float epsilon, bool weight_plus_one, bool wide, bool hadamard, "
-    "float? transposed_amax) -> Tensor[]",
+    "float beta, float epsilon, bool weight_plus_one, bool wide, bool hadamard=False, "
+    "float? transposed_amax=None, Tensor? gradient=None, Tensor? amaxes=None, Tensor? seeds=None) "
+    "-> Tensor[]",
 )
 torch.library.define(
     "quantd::dequantize",
-    "(Tensor data, Tensor? scale, Tensor? global_scales, Tensor? row_counts, SymInt[] shape, "
-    "ScalarType dtype, str format, str scale_layout, float? global_scale) -> Tensor",
+    "(Tensor data, Tensor? scale, Tensor? global_scales, SymInt[] shape, ScalarType dtype, "
+    "str format, str scale_layout, float? global_scale, Tensor? row_counts=None) -> Tensor",
 )
 torch.library.define("quantd::amax", "(Tensor x, bool hadamard) -> Tensor")
-
-
-def _kinds(tensors: Sequence[Any]) -> _launch.Given:
-    return tuple([None if one is None else one.dtype for one in tensors])
 
 
 def _run(
     x: Tensor, tensors: Sequence[Any], options: tuple[Any, ...]
 ) -> tuple[_launch.Plan, dict[str, Any]]:
-    plan = _launch.plan_of(x.shape, x.dtype, options, _kinds(tensors))
+    plan = _launch.plan_of(x.shape, x.dtype, options, _launch.kinds_of(tensors))
     if x.get_device() not in trusted:
         _first_use.check(x, x.dtype, plan.options, stochastic=tensors[-1] is not None)
     return plan, _launch.quantize(plan, x, tensors)
 
 
+def _sorted(rest: tuple[Any, ...]) -> tuple[tuple[Any, ...], Options]:
+    """The operator's arguments after `x`, of which PyTorch drops the last if they are defaults."""
+    end = 4 + len(Options._fields)
+    return (*rest[:4], *rest[end:], None, None, None)[: len(OPERANDS)], Options(*rest[4:end])
+
+
 def _quantize_operator(x: Tensor, *rest: Any) -> list[Tensor]:
-    return list(_run(x, rest[: len(OPERANDS)], rest[len(OPERANDS) :])[1].values())
+    return list(_run(x, *_sorted(rest))[1].values())
 
 
 def _quantize_fake(x: Tensor, *rest: Any) -> list[Tensor]:
-    given, options = _launch.by_name(_kinds(rest[: len(OPERANDS)])), Options(*rest[len(OPERANDS) :])
+    tensors, options = _sorted(rest)
+    given = _launch.by_name(_launch.kinds_of(tensors))
     outputs = []
     for one in _launch.outputs_of(tuple(x.shape), x.dtype, options, given):
         output = x.new_empty(one.shape, dtype=_arrays.torch_type(one.number_type))
@@ -78,12 +82,12 @@ def _dequantize_operator(
     data: Tensor,
     scale: Tensor | None,
     global_scales: Tensor | None,
-    row_counts: Tensor | None,
     shape: Sequence[int],
     dtype: torch.dtype,
     format: str,
     scale_layout: str,
     global_scale: float | None,
+    row_counts: Tensor | None = None,
 ) -> Tensor:
     options = Options(format, scale_layout=scale_layout, global_scale=global_scale)
     if data.get_device() not in trusted:
@@ -92,7 +96,7 @@ def _dequantize_operator(
 
 
 def _dequantize_fake(data: Tensor, *rest: Any) -> Tensor:
-    return data.new_empty(rest[3], dtype=rest[4])
+    return data.new_empty(rest[2], dtype=rest[3])
 
 
 def _amax_operator(x: Tensor, hadamard: bool) -> Tensor:
@@ -116,15 +120,12 @@ for _name, _operator, _fake in (
     torch.library.register_fake(_name, _fake)
 
 
-def _is_traced(x: Tensor, others: Sequence[Any] = ()) -> bool:
+def _is_traced(x: Tensor) -> bool:
     """Whether anything may record the call. If not, the dispatcher would only add to its time."""
     if torch.compiler.is_compiling():
         return True
     if torch._C._is_tracing():
         raise Error("torch.jit.trace cannot record quantd.ops; use torch.export or torch.compile")
-    for one in others:
-        if one is not None and type(one) is not Tensor and type(one) is not torch.nn.Parameter:
-            return True
     return (
         type(x) is not Tensor
         or x.is_meta
@@ -170,16 +171,20 @@ def _cast(
     transposed_amax: float | None = None,
 ) -> tuple[Quantized, Tensor | None]:
     _check_input(x)
-    scales, number = _split(global_scale)
-    amaxes, amax = _split(amax)
-    seeds, seed = _split(stochastic_seed)
-    tensors = *operands, scales, row_counts, amaxes, seeds
+    scales, number = (None, None) if global_scale is None else _split(global_scale)
+    amaxes, amax = (None, None) if amax is None else _split(amax)
+    seeds, seed = (None, None) if stochastic_seed is None else _split(stochastic_seed)
+    if seed is not None and seed >= 1 << 63:
+        # The operator's integers are signed.
+        seed -= 1 << 64
+    weight, residual, gradient = operands
+    tensors = weight, residual, scales, row_counts, gradient, amaxes, seeds
+    hadamard = bool(hadamard)
     choices = format, fused_op, scale_layout, orientation, scale_rounding
     options = *choices, amax, number, amax_cap, seed, *of_op, wide, hadamard, transposed_amax
-    if _is_traced(x, tensors):
-        outputs = torch.ops.quantd.quantize(
-            x.detach(), *map(_detached, OPERANDS, tensors), *options
-        )
+    if _is_traced(x):
+        detached = list(map(_detached, OPERANDS, tensors))
+        outputs = torch.ops.quantd.quantize(x.detach(), *detached[:4], *options, *detached[4:])
         name, parts = _launch.names(Options(*options), scales is not None)
         found, shape = (
             dict(zip(parts, outputs, strict=True)),
@@ -199,11 +204,11 @@ def _cast(
         shape,
         dtype=_NAMES[x.dtype],
         scale_layout=scale_layout,
+        _nonfinite=None,
         hadamard=hadamard,
         row_counts=row_counts,
         **found,
     )
-    del q.nonfinite
     return q, added
 
 
@@ -214,7 +219,7 @@ def amax(x: Tensor, *, hadamard: bool = False) -> Tensor:
     """
     _check_input(x)
     found: Tensor = (torch.ops.quantd.amax if _is_traced(x) else _amax_operator)(
-        x.detach(), hadamard
+        x.detach(), bool(hadamard)
     )
     return found
 
@@ -316,11 +321,15 @@ def dequantize(q: Quantized, dtype: torch.dtype | str | None = None) -> Tensor:
     if not isinstance(q.data, Tensor):
         raise InvalidArgumentError("it has no row-wise data that is a tensor")
     scales, number = _split(q.global_scale)
-    others = (
-        _detached("scale", q.scale),
-        _detached("global_scale", scales),
+    parts = q.data, _detached("scale", q.scale), _detached("global_scale", scales)
+    operator = torch.ops.quantd.dequantize if _is_traced(q.data) else _dequantize_operator
+    values: Tensor = operator(
+        *parts,
+        q.shape,
+        dtype,
+        q.format,
+        q.scale_layout,
+        number,
         _detached("row_counts", q.row_counts),
     )
-    operator = torch.ops.quantd.dequantize if _is_traced(q.data, others) else _dequantize_operator
-    values: Tensor = operator(q.data, *others, q.shape, dtype, q.format, q.scale_layout, number)
     return values
