@@ -78,7 +78,7 @@ struct QuantizeTiles : BodyDefaults {
   using Tile = SharedTile<kType>;
   static constexpr bool kSharesMemory = true;
   static constexpr int kSharedBytes = kSide * kSide * SizeOf(kType);
-  static constexpr int kMinBlocks = kType == DType::kF32 ? 3 : 5;
+  static constexpr int kMinBlocks = kType == DType::kF32 ? 3 : (kHasGlobalScale<F> ? 4 : 5);
   // NVFP4 is bound by arithmetic, and gains nothing by the hint.
   static constexpr bool kScatters = !kHasGlobalScale<F>;
   static constexpr int kRowStep = kThreads / kSideChunks;

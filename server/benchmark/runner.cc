@@ -55,7 +55,9 @@ class BenchmarkRunner::Buffers {
       read += BytesOf(cast, false);
       written += BytesOf(cast, true);
     }
-    // Room for the traffic-only kernel to align its output.
+    // The inputs of several tensors lie between their outputs, so the traffic-only kernel needs an
+    // output of its own. It also needs room to align it.
+    if (casts.size() > 1) spare_ = std::exchange(stride_, stride_ + RoundUp<int64_t>(written, 256));
     stride_ += 1024;
     copies =
         spec.rotate ? std::min(CeilDiv(3 * cache_bytes, std::max(read, written)), kMaxCopies) : 1;
@@ -84,8 +86,8 @@ class BenchmarkRunner::Buffers {
     return launches;
   }
 
-  // These write over the casts' buffers, so they come after the check. They leave the input of a
-  // lone tensor as it is, because the bits that a kernel moves can affect its speed.
+  // These write over the casts' buffers, so they come after the check. They leave the inputs as
+  // they are, because the bits that a kernel moves can affect its speed.
   std::vector<Launch> Traffic(int64_t count, int variant) const {
     const Kernel kernel{.op = Op::kTraffic, .traffic_variant = static_cast<uint8_t>(variant)};
     std::vector<Launch> launches;
@@ -95,6 +97,7 @@ class BenchmarkRunner::Buffers {
       uint8_t* to =
           from + RoundUp<int64_t>(read, 256) + (casts[0].kernel.fused == FusedOp::kNone ? 0 : 512);
       if (casts[0].Writes(kValues)) from = (to = from) + RoundUp<int64_t>(written, 256);
+      if (spare_ != 0) from = Base(i % copies), to = from + spare_;
       if (casts[0].NeedsAmaxPass()) launches.push_back({kernel, {TrafficTask(from, read, to, 0)}});
       launches.push_back({kernel, {TrafficTask(from, read, to, written)}});
     }
@@ -109,7 +112,7 @@ class BenchmarkRunner::Buffers {
   uint8_t* Base(int64_t copy) const { return memory.data() + copy * stride_; }
 
   std::vector<int64_t> offsets_;
-  int64_t stride_ = 0;
+  int64_t stride_ = 0, spare_ = 0;
 };
 
 BenchmarkRunner::BenchmarkRunner(Device& device, Slice slice, int64_t max_bytes, CrossCheck check,

@@ -44,6 +44,7 @@ def kernels(formats):
     for name in TRAINING:
         yield name, False, LARGE
     yield "fp8-group+column-major", False, LARGE
+    yield "fp8-group+silu-mul+f16", False, LARGE
     for op in ("silu-mul", "silu-mul-backward", "rms-norm", "add-rms-norm"):
         swizzled = (f"{name}+swizzled" for name in ("mxfp8", "mxfp4", "nvfp4"))
         for name in ("fp8-row", "fp8-group+column-major", *swizzled):
