@@ -116,7 +116,7 @@ class Job:
             item.hadamard = "hadamard" in self.options
         op = FUSED_OPS[self.layout.fused_op]
         if op.message:
-            fields = self.fused_options | {part: {} for part in op.operands}
+            fields: dict[str, Any] = self.fused_options | {part: {} for part in op.operands}
             item.input.MergeFrom(pb.Tensor(**{op.message: fields}))
         for part in self.inputs:
             holder = getattr(item.input, op.message) if part in op.operands else source

@@ -194,7 +194,7 @@ def _cast(
         plan, found = _run(x, tensors, options)
         name, shape = plan.name, plan.shape
     added = found.pop("sum", None)
-    used = found.setdefault("global_scale", global_scale)
+    used: Any = found.setdefault("global_scale", global_scale)
     if hadamard:
         found["global_scale"], used = used[:1], used[1:]
     if orientation != "rowwise":
