@@ -10,6 +10,7 @@
 #include <type_traits>
 
 #include "kernels/element.h"
+#include "kernels/nvfp4_scale.h"
 #include "kernels/scale.h"
 
 namespace quantd {
