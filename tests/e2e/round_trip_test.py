@@ -126,11 +126,12 @@ def test_every_wrong_part_is_refused(randn, name):
     assert seen
 
 
-def test_swizzled_experts_are_not_read_as_one_matrix(client, randn):
+@pytest.mark.parametrize(("name", "layout"), [("mxfp8", "swizzled"), ("fp8-block", "plain")])
+def test_experts_are_not_read_as_one_matrix(client, randn, name, layout):
     x = randn(2, 100, 256)
     counts = torch.tensor([100, 100], dtype=torch.int32, device=x.device)
-    q = ops.quantize(x, "mxfp8", scale_layout="swizzled", row_counts=counts)
-    assert torch.equal(ops.dequantize(q), ops.dequantize(ops.quantize(x, "mxfp8")))
+    q = ops.quantize(x, name, scale_layout=layout, row_counts=counts)
+    assert torch.equal(ops.dequantize(q)[1], ops.dequantize(ops.quantize(x[1], name)))
     with pytest.raises(quantd.InvalidArgumentError, match="do not suit"):
         ops.dequantize(replace(q, row_counts=None))
     with pytest.raises(quantd.InvalidArgumentError, match="cast apart"):

@@ -288,6 +288,14 @@ def _stored(part: str, tensor: Tensor, wanted: Output, any_shape: bool) -> tuple
     )
 
 
+def _is_by_expert(scale: Tensor, shape: tuple[int, ...], layout: Layout) -> bool:
+    """Whether scales that span 128 rows are laid out by expert, where that matters."""
+    spans = layout.scale_layout == "swizzled" or layout.format.region_rows > 1
+    if not spans or len(shape) != 3 or shape[0] <= 1 or shape[1] % 128 == 0:
+        return False
+    return scale.shape == layout.output("scale", shape, "", experts=True).shape
+
+
 def dequantize(
     data: Tensor,
     scale: Tensor | None,
@@ -310,18 +318,12 @@ def dequantize(
             raise InvalidArgumentError(f"it has no row-wise {part}")
         check_device(part, tensor, data)
         wanted = layout.output(part, shape, "", experts)
-        # Engines view swizzled scales in many shapes, but one row for each expert means their own.
-        apart = (
-            not experts
-            and len(shape) == 3
-            and tensor.shape[:-1] == shape[:1]
-            and shape[1] % 128 != 0
-        )
         tiled = part == "scale" and options.scale_layout == "swizzled"
-        if tiled and apart and shape[0] > 1:
+        if part == "scale" and not experts and _is_by_expert(tensor, shape, layout):
             raise InvalidArgumentError(
                 "its scales are each expert's own, and do not suit a tensor with no row_counts"
             )
+        # Engines view swizzled scales in many shapes.
         buffers[_SLOT[part] : _SLOT[part] + 2] = _stored(
             part, tensor, wanted, tiled and not experts
         )
