@@ -207,6 +207,8 @@ absl::Status Slab::Fill(v1::QuantizeItem& item) const {
     if (checksums)
       statistics.set_checksum(Checksum({statistics.mean_squares(), statistics.low_rank()}));
   }
+  if (cast.Uses(kRowWeights))
+    QD_RETURN_IF_ERROR(FillBuffer(kRowWeights, *item.mutable_row_weights()));
   if (cast.Uses(kSum)) QD_RETURN_IF_ERROR(FillBuffer(kSum, *item.mutable_sum()));
   if (cast.Uses(kWide)) QD_RETURN_IF_ERROR(FillBuffer(kWide, *item.mutable_wide()));
   return FillInput(*item.mutable_input());

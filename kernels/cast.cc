@@ -12,6 +12,7 @@ enum class Sizing : uint8_t {
   kScales,
   kWide,
   kGradient,
+  kWordOfRow,
   kWordOfExpert,
   // The experts share these.
   kWeight,
@@ -63,6 +64,8 @@ constexpr PerPart<PartInfo> kPartInfo = {{
      [](const Cast& cast) { return cast.options.seed_in_memory; }},
     {"statistics", Sizing::kFactors, false, false,
      [](const Cast& cast) { return cast.kernel.calibrated; }},
+    {"row_weights", Sizing::kWordOfRow, false, false,
+     [](const Cast& cast) { return cast.options.row_weights; }},
 }};
 
 int64_t Regions(int64_t elements, int64_t side) {
@@ -101,6 +104,8 @@ Extent Measure(const Cast& cast, Part part, int64_t rows, int64_t columns) {
       return MeasureScales(cast, rows, columns);
     case Sizing::kWide:
       return {rows, row_bytes};
+    case Sizing::kWordOfRow:
+      return {rows, std::min<int64_t>(columns, 1) * 4};
     case Sizing::kWeight:
       return {1, cast.options.fused.f32_weight ? columns * SizeOf(DType::kF32) : row_bytes};
     case Sizing::kAmaxes:
@@ -216,6 +221,7 @@ Task Cast::MakeTask(const PerPart<Plane>& planes, TaskResult* result) const {
       .amax = planes[kAmax],
       .seed_in_memory = planes[kSeed],
       .statistics = planes[kStatistics],
+      .row_weights = planes[kRowWeights],
       .experts = std::max<int64_t>(options.experts, 1),
       .result = result,
       .fused = options.fused,

@@ -67,6 +67,8 @@ struct CastOptions {
   bool amax_in_memory = false;
   // Elements round stochastically, and the seed is the part kSeed: 64 bits.
   bool seed_in_memory = false;
+  // With statistics: the part kRowWeights has an F32 for each row, which weighs its measured error.
+  bool row_weights = false;
 };
 
 // The buffers that a cast can have.
@@ -86,11 +88,12 @@ enum Part : uint8_t {
   kAmax,
   kSeed,
   kStatistics,
+  kRowWeights,
 };
 inline constexpr std::array kParts = {
     kValues,    kData,     kScale, kTransposedData, kTransposedScale,
     kResidual,  kWeight,   kSum,   kWide,           kGlobalScale,
-    kRowCounts, kGradient, kAmax,  kSeed,           kStatistics};
+    kRowCounts, kGradient, kAmax,  kSeed,           kStatistics, kRowWeights};
 std::string_view NameOf(Part part);
 
 template <class T>

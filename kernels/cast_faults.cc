@@ -176,7 +176,7 @@ std::string CheckFused(const Cast& cast) {
 
 std::string CheckCalibrated(const Cast& cast) {
   const Kernel& kernel = cast.kernel;
-  if (!kernel.calibrated) return "";
+  if (!kernel.calibrated) return cast.options.row_weights ? "row_weights needs statistics" : "";
   if (kernel.format.rule == Rule::kTraining) return "the training rule takes no statistics";
   if (kernel.op != Op::kQuantize || kernel.orientation != Orientation::kRowwise ||
       kernel.fused != FusedOp::kNone || cast.options.scale_layout != ScaleLayout::kPlain ||

@@ -70,6 +70,10 @@ std::vector<uint8_t> ProbeImage(const Cast& cast, bool nonfinite, bool every_gat
     const std::vector<ColumnFactors> factors = ProbeFactors(cast);
     std::memcpy(planes[kStatistics].bytes, factors.data(), cast.ExtentOf(kStatistics).bytes());
   }
+  for (int64_t row = 0; cast.Uses(kRowWeights) && row < cast.window.rows; ++row) {
+    const auto weight = static_cast<float>(row % 5);
+    std::memcpy(planes[kRowWeights].At(row, 0), &weight, sizeof(weight));
+  }
   for (int64_t i = 0; every_gate && i < 1 << 16; ++i) {
     const std::array<uint16_t, 2> gate_and_up = {static_cast<uint16_t>(i), 0x3F80};
     for (const int64_t half : {0, 1}) {
@@ -91,7 +95,8 @@ std::vector<uint8_t> ProbeImage(const Cast& cast, bool nonfinite, bool every_gat
 absl::StatusOr<TaskResult> MeasureError(Stream& stream, const Kernel& kernel, int tasks,
                                         uint8_t* memory) {
   const Cast cast{kernel, kernel.calibrated ? Window::Whole(35, 150)
-                                            : Window::Whole(kProbeRows, kProbeColumns)};
+                                            : Window::Whole(kProbeRows, kProbeColumns),
+                  {.row_weights = kernel.calibrated}};
   std::vector<uint8_t> values = ProbeImage(cast, false, false);
   TaskResult sums{};
   auto* result = reinterpret_cast<TaskResult*>(memory);

@@ -54,17 +54,30 @@ struct E2M1 {
   static constexpr bool kHasInfinity = false;
 };
 
-// The integers from -8 to 7, stored with 8 added.
-struct Int4 {
-  static constexpr std::string_view kName = "int4";
-  static constexpr int kStoredBits = 4, kSignBit = 3, kMantissaBits = 3;
-  static constexpr float kLeast = -8, kLargest = 7;
+// The integers of kBits bits, stored with 2^(kBits - 1) added: for four bits, -8 to 7 with 8 added.
+template <int kBits>
+struct Integer {
+  static constexpr char kLetters[] = {'i', 'n', 't', '0' + kBits};
+  static constexpr std::string_view kName{kLetters, sizeof(kLetters)};
+  static constexpr int kStoredBits = kBits, kSignBit = kBits - 1, kMantissaBits = kBits - 1;
+  static constexpr uint32_t kMask = (1U << kBits) - 1;
+  static constexpr float kLeast = -(1 << kSignBit), kLargest = -kLeast - 1;
   // Adding it rounds to an integer, and leaves the code in the low bits.
-  static constexpr float kRounder = 0x1p23F + 8;
+  static constexpr float kRounder = 0x1p23F - kLeast;
+
+  // The nearest of them to `x`, plus kRounder.
+  static QD_SHARED float Rounded(float x) { return fminf(fmaxf(x, kLeast), kLargest) + kRounder; }
 };
 
 template <class E>
-inline constexpr bool kIsInteger = std::is_same_v<E, Int4>;
+inline constexpr bool kIsInteger = std::is_same_v<E, Integer<E::kStoredBits>>;
+
+template <class E>
+concept IntegerElement = kIsInteger<E>;
+
+// Whether a code can begin in one byte and end in the next.
+template <class E>
+inline constexpr bool kStraddles = 8 % E::kStoredBits != 0;
 
 inline constexpr uint32_t kE4m3Nan = 0x7F;
 
@@ -130,23 +143,21 @@ QD_SHARED float Decode(uint32_t code) {
   return FloatFrom(bits | (code >> E::kSignBit << 31));
 }
 
-QD_SHARED float ClampToInt4(float x) { return fminf(fmaxf(x, Int4::kLeast), Int4::kLargest); }
-
-template <>
-QD_SHARED uint32_t Encode<Int4>(float x) {
-  return BitsOf(ClampToInt4(x) + Int4::kRounder) & 15;
+template <IntegerElement E>
+QD_SHARED uint32_t Encode(float x) {
+  return BitsOf(E::Rounded(x)) & E::kMask;
 }
 
-template <>
-QD_SHARED uint32_t EncodeStochastic<Int4>(float x, uint32_t random) {
-  const float magnitude = fabsf(ClampToInt4(x)), whole = floorf(magnitude);
+template <IntegerElement E>
+QD_SHARED uint32_t EncodeStochastic(float x, uint32_t random) {
+  const float magnitude = fabsf(fminf(fmaxf(x, E::kLeast), E::kLargest)), whole = floorf(magnitude);
   const bool up = static_cast<float>(random >> 8) * 0x1p-24F < magnitude - whole;
-  return Encode<Int4>(copysignf(whole + (up ? 1.0F : 0.0F), x));
+  return Encode<E>(copysignf(whole + (up ? 1.0F : 0.0F), x));
 }
 
-template <>
-QD_SHARED float Decode<Int4>(uint32_t code) {
-  return FloatFrom(BitsOf(0x1p23F) | (code & 15)) - Int4::kRounder;
+template <IntegerElement E>
+QD_SHARED float Decode(uint32_t code) {
+  return FloatFrom(BitsOf(0x1p23F) | (code & E::kMask)) - E::kRounder;
 }
 
 }  // namespace quantd

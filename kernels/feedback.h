@@ -1,4 +1,4 @@
-// The arithmetic of casting rows to four bits so that a layer's output changes least.
+// The arithmetic of casting rows so that a layer's output changes least.
 // docs/calibration.md has the method.
 //
 // The back ends give the same bytes because each row takes these steps in the same order. A product
@@ -46,7 +46,11 @@ QD_SHARED Scale Candidate(const Scale& plain, uint32_t amax, const ScaleContext&
 // Of what Nearest has given.
 template <class E>
 QD_SHARED uint32_t CodeOf(float element) {
-  return kIsInteger<E> ? BitsOf(element + Int4::kRounder) & 15 : Encode<E>(element);
+  if constexpr (kIsInteger<E>) {
+    return BitsOf(element + E::kRounder) & E::kMask;
+  } else {
+    return Encode<E>(element);
+  }
 }
 
 // `scaled` is a target times a candidate's factor.

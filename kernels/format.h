@@ -147,27 +147,28 @@ struct Mx4 : FormatDefaults {
   static constexpr bool kRagged = true, kFbgemm = true;
 };
 
-template <int kColumns>
-struct Int4Format : FormatDefaults {
-  using Element = Int4;
-  using Scale = IntegerScale;
+// "int4" has groups of 128, and "int4-32" of 32.
+template <int kBits, int kColumns>
+struct IntegerFormat : FormatDefaults {
+  static constexpr char kLetters[] = {
+      'i', 'n', 't', '0' + kBits, '-', '0' + kColumns / 10, '0' + kColumns % 10};
+  static constexpr std::string_view kName{kLetters, kColumns == 128 ? 4 : sizeof(kLetters)};
+  using Element = Integer<kBits>;
+  using Scale = IntegerScale<Element>;
   static constexpr int kRegionColumns = kColumns;
   static constexpr Rules kRules = {Rule::kAmax, Rule::kSearch};
-};
-
-struct Int4By128 : Int4Format<128> {
-  static constexpr std::string_view kName = "int4";
-};
-
-struct Int4By32 : Int4Format<32> {
-  static constexpr std::string_view kName = "int4-32";
 };
 
 template <class... Types>
 struct TypeList {};
 
-using Formats = TypeList<Fp8Tensor, Fp8Row, Fp8Group, Fp8Block, MxFp8, MxFp8E5m2, MxFp6E2m3,
-                         MxFp6E3m2, MxFp4, NvFp4, Mx4, Int4By128, Int4By32, NvFp4Square>;
+template <int... kBits>
+using FormatsWithIntegers =
+    TypeList<Fp8Tensor, Fp8Row, Fp8Group, Fp8Block, MxFp8, MxFp8E5m2, MxFp6E2m3, MxFp6E3m2, MxFp4,
+             NvFp4, Mx4, NvFp4Square, IntegerFormat<kBits, 128>..., IntegerFormat<kBits, 64>...,
+             IntegerFormat<kBits, 32>...>;
+
+using Formats = FormatsWithIntegers<3, 4, 5, 6, 8>;
 
 // The bytes of one `mx4` group: 32 codes, then the scale.
 inline constexpr int kInlineGroupBytes = 17;
@@ -207,9 +208,11 @@ struct FormatInfo {
 
   constexpr bool float_scales() const { return scale_bytes == 4; }
   constexpr bool fp8() const { return float_scales() && !integer; }
+  // Whether checkpoints hold its codes in a type that is not their own.
+  constexpr bool packed() const { return integer || element_bits == 4; }
   // Whether its codes can be chosen by statistics of a layer's inputs.
   constexpr bool calibrates() const {
-    return element_bits == 4 && !inline_scales && block_rows == 1;
+    return integer || (element_bits == 4 && !inline_scales && block_rows == 1);
   }
   constexpr bool swizzles() const { return scale_bytes == 1 && !inline_scales; }
   constexpr bool Has(ScaleLayout layout) const {
@@ -264,6 +267,10 @@ constexpr std::optional<Format> FindFormat(std::string_view name) {
   }
   return std::nullopt;
 }
+
+// Whether F has calibrated kernels.
+template <class F>
+inline constexpr bool kCalibrates = FormatOf<F>()->calibrates() && !kTrains<F>;
 
 // Calls `visit` with a value of the type of `format`.
 template <class Visitor>

@@ -16,13 +16,39 @@ struct ChunkValues {
   float at[kChunk];
 };
 
-// A chunk's codes in their stored order.
+// A chunk's codes as they are stored: the first in the lowest bits, with no gaps.
 template <class E>
 struct ChunkCodes {
-  static constexpr int kPerWord = 32 / E::kStoredBits;
-  static constexpr int kWords = kChunk / kPerWord;
+  static constexpr int kBytes = kChunk * E::kStoredBits / 8, kWords = CeilDiv(kBytes, 4);
   uint32_t word[kWords];
+
+  // Adds `count` codes from number `first` on. They must fit in a word.
+  QD_SHARED void Put(int first, uint32_t codes, int count = 1) {
+    const int at = first * E::kStoredBits / 32, shift = first * E::kStoredBits % 32;
+    word[at] |= codes << shift;
+    if (kStraddles<E> && shift + count * E::kStoredBits > 32) word[at + 1] |= codes >> (32 - shift);
+  }
 };
+
+// Code number `index` of those at `bytes`.
+template <class E>
+QD_SHARED uint32_t CodeAt(const uint8_t* bytes, int64_t index) {
+  const int64_t first = index * E::kStoredBits, last = first + E::kStoredBits - 1;
+  return (bytes[first / 8] | uint32_t{bytes[last / 8]} << 8) >> (first % 8) &
+         ((1U << E::kStoredBits) - 1);
+}
+
+// Four integer codes. The rounders' bits are taken away once, from the sum.
+template <class E>
+QD_SHARED uint32_t PackIntegers(const float* values) {
+  uint32_t codes = 0, rounders = 0;
+  QD_UNROLL
+  for (int i = 3; i >= 0; --i) {
+    codes = (codes << E::kStoredBits) + BitsOf(E::Rounded(values[i]));
+    rounders = (rounders << E::kStoredBits) + BitsOf(0x1p23F);
+  }
+  return codes - rounders;
+}
 
 // Eight E2M1 codes. The code is a concave, piecewise linear function of the magnitude t, and so
 // the least of its pieces: 2t, t + 2, t/2 + 4 and 7. Adding 2^23 rounds each, ties to even.
@@ -47,13 +73,15 @@ template <class E>
 QD_SHARED ChunkCodes<E> PackInSoftware(const ChunkValues& values) {
   if constexpr (std::is_same_v<E, E2M1>) {
     return {PackE2m1(values.at), PackE2m1(values.at + 8)};
+  } else if constexpr (kIsInteger<E>) {
+    ChunkCodes<E> codes{};
+    QD_UNROLL
+    for (int i = 0; i < kChunk; i += 4) codes.Put(i, PackIntegers<E>(values.at + i), 4);
+    return codes;
   } else {
     ChunkCodes<E> codes{};
     QD_UNROLL
-    for (int i = 0; i < kChunk; ++i) {
-      codes.word[i / codes.kPerWord] |= Encode<E>(values.at[i])
-                                        << (i % codes.kPerWord * E::kStoredBits);
-    }
+    for (int i = 0; i < kChunk; ++i) codes.Put(i, Encode<E>(values.at[i]));
     return codes;
   }
 }
@@ -67,7 +95,6 @@ struct ElementIndices {
 template <class E>
 QD_SHARED ChunkCodes<E> PackStochastic(const ChunkValues& values, uint64_t seed,
                                        ElementIndices indices) {
-  constexpr int kPerWord = ChunkCodes<E>::kPerWord;
   ElementRandomness random(seed);
   ChunkCodes<E> codes{};
 #ifdef __CUDA_ARCH__
@@ -75,8 +102,7 @@ QD_SHARED ChunkCodes<E> PackStochastic(const ChunkValues& values, uint64_t seed,
 #endif
   for (int i = 0; i < kChunk; ++i) {
     const uint32_t bits = random.At(indices.first + i * indices.stride);
-    codes.word[i / kPerWord] |= EncodeStochastic<E>(values.at[i], bits)
-                                << (i % kPerWord * E::kStoredBits);
+    codes.Put(i, EncodeStochastic<E>(values.at[i], bits));
   }
   return codes;
 }

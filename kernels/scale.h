@@ -100,16 +100,20 @@ struct FloatScale {
   static QD_SHARED float Value(Stored stored, const ScaleContext& /*context*/) { return stored; }
 };
 
-// INT4: a number that a 16-bit type holds, which maps the largest magnitude to 7.5.
+inline constexpr int kIntegerCandidates = 10;
+
+// A number that a 16-bit type holds, which maps the largest magnitude to half a step past E's
+// largest: for four bits, to 7.5.
+template <class E>
 struct IntegerScale {
   static constexpr std::string_view kName = "f32";
   using Stored = float;
   static constexpr bool kDivides = false;
-  // The search maps it to each of these in turn. Ties keep the earlier.
-  static constexpr int kCandidates = 10;
+  // A search maps it to each of these in turn. Ties keep the earlier. With eight bits, BF16 has no
+  // scales a quarter of a step apart, and clipping gains nothing.
   static QD_SHARED float Top(int n) {
-    const int quarters = n % 2 == 1 ? (n + 1) / 2 : -n / 2;
-    return 7.5F + 0.25F * static_cast<float>(quarters);
+    const int quarters = E::kStoredBits == 8 ? -3 * n : (n % 2 == 1 ? (n + 1) / 2 : -n / 2);
+    return E::kLargest + 0.5F + 0.25F * static_cast<float>(quarters);
   }
   Stored stored;
   bool finite;
@@ -128,7 +132,7 @@ struct IntegerScale {
     QD_UNROLL
     for (const float x : chunk.at) {
       const float scaled = Apply(x);
-      const float difference = scaled - ((ClampToInt4(scaled) + Int4::kRounder) - Int4::kRounder);
+      const float difference = scaled - (E::Rounded(scaled) - E::kRounder);
       error += difference * difference;
     }
     return error;

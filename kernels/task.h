@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 #include "base/plane.h"
@@ -91,6 +92,8 @@ struct Task {
   Plane seed_in_memory;
   // A ColumnFactors for each column, with no gaps.
   Plane statistics;
+  // If it is not null, an F32 for each row, by which a calibrated kCompare multiplies its squares.
+  Plane row_weights;
   // With `row_counts`, `rows` is the most that one expert has, and the planes hold this many.
   int64_t experts = 1;
   // May be null, if the task has no amax pass and nobody asks about NaNs.
@@ -113,6 +116,11 @@ struct Task {
     return seed_in_memory.bytes == nullptr
                ? seed
                : *reinterpret_cast<const uint64_t*>(seed_in_memory.bytes);
+  }
+  QD_SHARED double RowWeight(int64_t row) const {
+    float weight = 1;
+    if (row_weights.bytes != nullptr) memcpy(&weight, row_weights.At(row, 0), sizeof(weight));
+    return weight;
   }
   // Narrows the task to one expert's rows. An expert has `scale_rows` rows of the plane of scales.
   QD_SHARED void TakeExpert(int64_t expert, int64_t scale_rows) {
@@ -143,7 +151,8 @@ inline auto PlanesOf(Task& task) {
                     &task.gradient,
                     &task.amax,
                     &task.seed_in_memory,
-                    &task.statistics};
+                    &task.statistics,
+                    &task.row_weights};
 }
 
 // Both sizes are rounded up to 16 bytes, and both buffers must be aligned to that.

@@ -6,38 +6,48 @@
 namespace quantd::cpu {
 namespace {
 
-template <int kLanes>
-QD_SHARED TaskResult RunGroup(const Kernel& kernel, const Task& task, int64_t first) {
-  const RowGroup<kLanes> rows(task, kernel.dtype, first);
-  if (kernel.op == Op::kCompare) return rows.Compare();
-  const Format format = kernel.format;
-  const bool nonfinite = format.is<NvFp4>()      ? rows.template Quantize<NvFp4>()
-                         : format.is<MxFp4>()    ? rows.template Quantize<MxFp4>()
-                         : format.is<Int4By32>() ? rows.template Quantize<Int4By32>()
-                                                 : rows.template Quantize<Int4By128>();
-  return {.nonfinite = nonfinite ? 1U : 0U};
+// With no format, it compares.
+template <class F, int kLanes>
+QD_SHARED TaskResult RunGroup(DType dtype, const Task& task, int64_t first) {
+  const RowGroup<kLanes> rows(task, dtype, first);
+  if constexpr (std::is_void_v<F>) {
+    return rows.Compare();
+  } else {
+    return {.nonfinite = rows.template Quantize<F>() ? 1U : 0U};
+  }
 }
 
+template <class F>
 [[gnu::target("avx512f,avx512vl,avx512bw,avx512dq,fma")]] TaskResult RunWithAvx512(
-    const Kernel& kernel, const Task& task, int64_t first) {
-  return RunGroup<kCalibratedRows>(kernel, task, first);
+    DType dtype, const Task& task, int64_t first) {
+  return RunGroup<F, kCalibratedRows>(dtype, task, first);
 }
 
-[[gnu::target("avx2,fma")]] TaskResult RunWithAvx2(const Kernel& kernel, const Task& task,
-                                                   int64_t first) {
-  return RunGroup<kCalibratedRows>(kernel, task, first);
+template <class F>
+[[gnu::target("avx2,fma")]] TaskResult RunWithAvx2(DType dtype, const Task& task, int64_t first) {
+  return RunGroup<F, kCalibratedRows>(dtype, task, first);
+}
+
+template <class F>
+[[gnu::noinline]] TaskResult RunTile(DType dtype, const Task& task, const Tile& tile) {
+  if (!task.context.software && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return __builtin_cpu_supports("avx512vl") ? RunWithAvx512<F>(dtype, task, tile.row)
+                                              : RunWithAvx2<F>(dtype, task, tile.row);
+  }
+  TaskResult result{};
+  for (int64_t row = tile.row; row < tile.row_end; ++row)
+    Merge(RunGroup<F, 1>(dtype, task, row), result);
+  return result;
 }
 
 }  // namespace
 
 TaskResult CalibratedTile(const Kernel& kernel, const Task& task, const Tile& tile) {
-  if (!task.context.software && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    return (__builtin_cpu_supports("avx512vl") ? RunWithAvx512 : RunWithAvx2)(kernel, task,
-                                                                              tile.row);
-  }
+  if (kernel.op == Op::kCompare) return RunTile<void>(kernel.dtype, task, tile);
   TaskResult result{};
-  for (int64_t row = tile.row; row < tile.row_end; ++row)
-    Merge(RunGroup<1>(kernel, task, row), result);
+  VisitFormat(kernel.format, [&]<class F>(F) {
+    if constexpr (kCalibrates<F>) result = RunTile<F>(kernel.dtype, task, tile);
+  });
   return result;
 }
 

@@ -45,7 +45,7 @@ void DequantizeSpan(const Steps& steps, DType dtype, const Task& task, int64_t r
   alignas(64) float values[kSpan];
   if (task.context.software) {
     for (int64_t i = 0; i < padded; ++i) {
-      const uint32_t code = Element::kStoredBits == 8 ? codes[i] : codes[i / 2] >> (i % 2 * 4);
+      const uint32_t code = CodeAt<Element>(codes, i);
       values[i] = Decode<Element>(code) * factors[i / kRegion] + (F::kFbgemm ? 0.0F : -0.0F);
     }
   } else {

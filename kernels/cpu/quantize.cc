@@ -153,7 +153,7 @@ class SpanWriter {
         x = F::kFbgemm && !task_.stochastic ? BreakTieAway(scale.Apply(x)) : scale.Apply(x);
       const auto packed = task_.stochastic ? PackAtRandom(chunk, first_index + i * column_stride_)
                                            : PackInSoftware<Element>(chunk);
-      std::memcpy(codes + Bytes(i), &packed, sizeof(packed));
+      std::memcpy(codes + Bytes(i), &packed, packed.kBytes);
     }
   }
 
@@ -175,9 +175,9 @@ class SpanWriter {
 
   void SearchIntegers(const float* values, const uint32_t* amaxes) {
     constexpr int64_t kLanes = kRegion / kChunk;
-    Scale candidates[Scale::kCandidates][kMaxRegions];
-    float factors[Scale::kCandidates * kSpanChunks], errors[Scale::kCandidates * kSpanChunks];
-    for (int n = 0; n < Scale::kCandidates; ++n) {
+    Scale candidates[kIntegerCandidates][kMaxRegions];
+    float factors[kIntegerCandidates * kSpanChunks], errors[kIntegerCandidates * kSpanChunks];
+    for (int n = 0; n < kIntegerCandidates; ++n) {
       for (int64_t i = 0; i < regions_; ++i) {
         const Scale& scale = candidates[n][i] = Scale::For(amaxes[i], context_, n);
         for (int64_t chunk = i * kLanes; chunk < (i + 1) * kLanes; ++chunk) {
@@ -187,10 +187,11 @@ class SpanWriter {
         }
       }
     }
-    if (!context_.software) steps_.integer_errors(values, regions_ * kLanes, factors, errors);
+    if (!context_.software)
+      steps_.integer_errors(values, regions_ * kLanes, Element::kLargest, factors, errors);
     for (int64_t i = 0; i < regions_; ++i) {
       float least = FloatFrom(kInfinityBits);
-      for (int n = 0; n < Scale::kCandidates && finite_[i] != 0; ++n) {
+      for (int n = 0; n < kIntegerCandidates && finite_[i] != 0; ++n) {
         const Scale& scale = candidates[n][i];
         const float error = scale.Comparable(
             SumInPairs(errors + n * kSpanChunks + i * kLanes, kLanes), candidates[0][i]);

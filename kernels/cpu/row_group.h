@@ -74,10 +74,11 @@ class RowGroup {
     }
     TaskResult sums{};
     for (int lane = 0; lane < count(); ++lane) {
-      sums.signal += signal[lane], sums.noise += noise[lane];
-      sums.worst = Max(sums.worst, worst[lane]);
       for (int k = 0; k < kMaxRank; ++k)
-        sums.signal += Square(of_values[k][lane]), sums.noise += Square(of_errors[k][lane]);
+        signal[lane] += Square(of_values[k][lane]), noise[lane] += Square(of_errors[k][lane]);
+      const double weight = task_.RowWeight(first_ + lane);
+      sums.signal += signal[lane] * weight, sums.noise += noise[lane] * weight;
+      sums.worst = Max(sums.worst, worst[lane]);
     }
     return sums;
   }
@@ -194,10 +195,15 @@ class RowGroup {
 
   template <class F>
   QD_SHARED void Store(const Block<F>& block, int64_t column, int lane) const {
-    const auto code = [&](int i) { return CodeOf<typename F::Element>(block.elements[i][lane]); };
-    uint8_t* codes = task_.rowwise.data.At(first_ + lane, column / 2);
-    for (int i = 0; i < F::kRegionColumns; i += 2)
-      codes[i / 2] = block.finite[lane] != 0 ? static_cast<uint8_t>(code(i) | code(i + 1) << 4) : 0;
+    using Element = typename F::Element;
+    for (int first = 0; first < F::kRegionColumns; first += kChunk) {
+      ChunkCodes<Element> codes{};
+#pragma GCC unroll 16
+      for (int i = 0; i < kChunk; ++i) codes.Put(i, CodeOf<Element>(block.elements[first + i][lane]));
+      if (block.finite[lane] == 0) codes = {};
+      memcpy(task_.rowwise.data.At(first_ + lane, ChunkOffset<F>((column + first) / kChunk)),
+             &codes, codes.kBytes);
+    }
     constexpr int64_t kBytes = sizeof(block.stored[0]);
     memcpy(task_.rowwise.scale.At(first_ + lane, column / F::kRegionColumns * kBytes),
            &block.stored[lane], kBytes);

@@ -139,14 +139,50 @@ HWY_INLINE Ints EncodeLanes(Floats x) {
   return Bits(magnitude + AsFloats(rounder)) | sign;
 }
 
-HWY_INLINE Floats RoundedToInt4(Floats x) {
-  return hn::Clamp(x, hn::Set(kF, Int4::kLeast), hn::Set(kF, Int4::kLargest)) +
-         hn::Set(kF, Int4::kRounder);
+// The nearest integer from -largest - 1 to `largest`, plus 2^23 and largest + 1.
+HWY_INLINE Floats RoundedToInteger(Floats x, float largest) {
+  return hn::Clamp(x, hn::Set(kF, -largest - 1), hn::Set(kF, largest)) +
+         hn::Set(kF, 0x1p23F + largest + 1);
 }
 
-template <>
-HWY_INLINE Ints EncodeLanes<Int4>(Floats x) {
-  return Bits(RoundedToInt4(x)) & Int(15);
+template <IntegerElement E>
+HWY_INLINE Ints EncodeLanes(Floats x) {
+  return Bits(RoundedToInteger(x, E::kLargest)) & Int(E::kMask);
+}
+
+// A word with `low` bits set in each of its runs of `period`.
+constexpr uint64_t Runs(int period, int low) {
+  uint64_t mask = 0;
+  for (int at = 0; at < 64; at += period) mask |= ((uint64_t{1} << low) - 1) << at;
+  return mask;
+}
+
+// Closes the gaps between codes that have a byte each, eight at a time.
+template <int kBits>
+HWY_INLINE void Squeeze(const uint8_t* loose, int64_t count, uint8_t* codes) {
+  for (int64_t i = 0; i < count; i += 8) {
+    uint64_t word = 0;
+    std::memcpy(&word, loose + i, 8);
+    word = (word & Runs(16, 8)) | (word & ~Runs(16, 8)) >> (8 - kBits);
+    word = (word & Runs(32, 16)) | (word & ~Runs(32, 16)) >> (16 - 2 * kBits);
+    word = (word & Runs(64, 32)) | (word & ~Runs(64, 32)) >> (32 - 4 * kBits);
+    // The next codes replace what lies past these.
+    i + 16 < count ? std::memcpy(codes + i / 8 * kBits, &word, 8)
+                   : std::memcpy(codes + i / 8 * kBits, &word, kBits);
+  }
+}
+
+template <int kBits>
+HWY_INLINE void Loosen(const uint8_t* codes, int64_t count, uint8_t* loose) {
+  for (int64_t i = 0; i < count; i += 8) {
+    uint64_t word = 0;
+    i + 16 < count ? std::memcpy(&word, codes + i / 8 * kBits, 8)
+                   : std::memcpy(&word, codes + i / 8 * kBits, kBits);
+    word = (word & Runs(64, 4 * kBits)) | (word >> 4 * kBits & Runs(64, 4 * kBits)) << 32;
+    word = (word & Runs(32, 2 * kBits)) | (word >> 2 * kBits & Runs(32, 2 * kBits)) << 16;
+    word = (word & Runs(16, kBits)) | (word >> kBits & Runs(16, kBits)) << 8;
+    std::memcpy(loose + i, &word, 8);
+  }
 }
 
 template <class E, Scaling kScaling>
@@ -164,24 +200,26 @@ HWY_INLINE void EncodeAs(const float* values, int64_t count, const float* factor
   };
   const hn::Repartition<int16_t, decltype(kF)> shorts;
   const hn::Rebind<uint8_t, decltype(shorts)> bytes;
+  uint8_t loose[kStraddles<E> ? kSpan : 1];
   for (int64_t i = 0; i < count; i += 2 * kLanes) {
     const auto pairs = hn::OrderedDemote2To(shorts, encode(i), encode(i + kLanes));
-    if constexpr (E::kStoredBits == 8) {
-      hn::StoreU(hn::DemoteTo(bytes, pairs), bytes, codes + i);
+    if constexpr (E::kStoredBits != 4) {
+      hn::StoreU(hn::DemoteTo(bytes, pairs), bytes, (kStraddles<E> ? loose : codes) + i);
     } else {
       const auto words = hn::BitCast(kU, pairs);
       hn::StoreU(hn::TruncateTo(kU8, words | hn::ShiftRight<12>(words)), kU8, codes + i / 2);
     }
   }
+  if constexpr (kStraddles<E>) Squeeze<E::kStoredBits>(loose, count, codes);
 }
 
 template <class E>
 void EncodeSpan(const float* values, int64_t count, const float* factors, int64_t region,
                 Scaling scaling, uint8_t* codes) {
+  if (kIsInteger<E> || scaling == Scaling::kMultiply)
+    return EncodeAs<E, Scaling::kMultiply>(values, count, factors, region, codes);
   if (scaling == Scaling::kDivide)
     return EncodeAs<E, Scaling::kDivide>(values, count, factors, region, codes);
-  if (scaling == Scaling::kMultiply)
-    return EncodeAs<E, Scaling::kMultiply>(values, count, factors, region, codes);
   if (scaling == Scaling::kMultiplyPlusZero)
     return EncodeAs<E, Scaling::kMultiplyPlusZero>(values, count, factors, region, codes);
   EncodeAs<E, Scaling::kMultiplyTiesAway>(values, count, factors, region, codes);
@@ -201,9 +239,9 @@ HWY_INLINE Floats DecodeLanes(Ints codes) {
   return AsFloats(bits | (hn::ShiftLeft<31 - E::kSignBit>(codes) & Int(~kMagnitudeMask)));
 }
 
-template <>
-HWY_INLINE Floats DecodeLanes<Int4>(Ints codes) {
-  return hn::ConvertTo(kF, (codes & Int(15)) - Int(8));
+template <IntegerElement E>
+HWY_INLINE Floats DecodeLanes(Ints codes) {
+  return hn::ConvertTo(kF, (codes & Int(E::kMask)) - Int(1 << E::kSignBit));
 }
 
 template <class E>
@@ -215,8 +253,13 @@ void DecodeSpan(const uint8_t* codes, int64_t count, const float* factors, int64
   const auto store = [&](Ints lanes, int64_t i) HWY_ATTR {
     hn::Store(DecodeLanes<E>(lanes) * hn::Set(kF, factors[i >> shift]) + zero, kF, values + i);
   };
+  uint8_t loose[kStraddles<E> ? kSpan : 1];
+  if constexpr (kStraddles<E>) {
+    Loosen<E::kStoredBits>(codes, count, loose);
+    codes = loose;
+  }
   for (int64_t i = 0; i < count; i += 2 * kLanes) {
-    if constexpr (E::kStoredBits == 8) {
+    if constexpr (E::kStoredBits != 4) {
       store(hn::PromoteTo(kI, hn::LoadU(kU8, codes + i)), i);
       store(hn::PromoteTo(kI, hn::LoadU(kU8, codes + i + kLanes)), i + kLanes);
     } else {
@@ -258,17 +301,17 @@ void Search(const float* values, int64_t blocks, const ScaleContext& context,
   }
 }
 
-void IntegerErrors(const float* values, int64_t chunks, const float* factors, float* errors) {
+void IntegerErrors(const float* values, int64_t chunks, float largest, const float* factors, float* errors) {
   for (int64_t first = 0; first < chunks; first += kLanes) {
     const Ints places = hn::ShiftLeft<4>(hn::Min(hn::Iota(kI, first), Int(chunks - 1)));
     Floats chunk[kChunk];
     for (int i = 0; i < kChunk; ++i) chunk[i] = hn::GatherIndex(kF, values + i, places);
-    for (int64_t at = first; at < IntegerScale::kCandidates * kSpanChunks; at += kSpanChunks) {
+    for (int64_t at = first; at < kIntegerCandidates * kSpanChunks; at += kSpanChunks) {
       const Floats factor = hn::LoadN(kF, factors + at, chunks - first);
       Floats error = hn::Zero(kF);
       for (const Floats& x : chunk) {
         const Floats difference =
-            x * factor - (RoundedToInt4(x * factor) - hn::Set(kF, Int4::kRounder));
+            x * factor - (RoundedToInteger(x * factor, largest) - hn::Set(kF, 0x1p23F + largest + 1));
         error = error + difference * difference;
       }
       hn::StoreU(error, kF, errors + at);
@@ -312,7 +355,7 @@ const Steps* GetSteps() {
                               IntegerErrors,
                               Compare,
                               {kElement<E4M3>, kElement<E5M2>, kElement<E2M3>, kElement<E3M2>,
-                               kElement<E2M1>, kElement<Int4>}};
+                               kElement<E2M1>, kElement<Integer<3>>, kElement<Integer<4>>, kElement<Integer<5>>, kElement<Integer<6>>, kElement<Integer<8>>}};
   return &steps;
 }
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "kernels/cuda/chunk.cuh"
+#include "kernels/cuda/store_codes.cuh"
 #include "kernels/feedback.h"
 
 namespace quantd::cuda {
@@ -216,18 +217,18 @@ __device__ __noinline__ void QuantizeRow(const Task& task, uint32_t row) {
       } else {
         feed.template Fetch<kTargets>(first + kChunks);
       }
-      uint32_t codes[2] = {};
+      ChunkCodes<Element> codes{};
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
         const float element = Nearest<Element>(
             (values[i] - state.Dot(Quarter::Of(factors[i].feedback))) * scale.factor);
         state.Add(Quarter::Of(factors[i].direction),
                   scale.finite ? element * value - values[i] : 0);
-        codes[i / 8] |= CodeOf<Element>(element) << i % 8 * 4;
+        codes.Put(i, CodeOf<Element>(element));
       }
       if (stores)
-        Store<8, true>(planes.data.At(row, ChunkOffset<F>(first + c)),
-                       scale.finite ? Vector{codes[0], codes[1]} : Vector{});
+        StoreChunk<true>(planes.data.At(row, ChunkOffset<F>(first + c)),
+                         scale.finite ? codes : ChunkCodes<Element>{});
     }
   }
 }
@@ -272,8 +273,8 @@ __device__ __noinline__ void CompareRow(const Task& task, uint32_t row) {
     }
   }
   if (!inside) return;
-  atomicAdd(&task.result->signal, signal + of_values.Squares());
-  atomicAdd(&task.result->noise, noise + of_errors.Squares());
+  atomicAdd(&task.result->signal, (signal + of_values.Squares()) * task.RowWeight(row));
+  atomicAdd(&task.result->noise, (noise + of_errors.Squares()) * task.RowWeight(row));
   atomicMax(&task.result->worst, worst);
 }
 
@@ -308,10 +309,11 @@ KernelForm RowsForm(const Choice& choice) {
 
 KernelForm CalibratedForm(const Choice& choice) {
   if (choice.kernel.op == Op::kCompare) return RowsForm<void>(choice);
-  const Format format = choice.kernel.format;
-  if (format.is<NvFp4>()) return RowsForm<NvFp4>(choice);
-  if (format.is<MxFp4>()) return RowsForm<MxFp4>(choice);
-  return format.is<Int4By32>() ? RowsForm<Int4By32>(choice) : RowsForm<Int4By128>(choice);
+  KernelForm form;
+  VisitFormat(choice.kernel.format, [&]<class F>(F) {
+    if constexpr (kCalibrates<F>) form = RowsForm<F>(choice);
+  });
+  return form;
 }
 
 }  // namespace quantd::cuda

@@ -81,7 +81,7 @@ __device__ __forceinline__ ChunkCodes<E> Pack(const ChunkValues& values) {
   [[maybe_unused]] const auto by_words = [&](auto encode) {
     ChunkCodes<E> codes;
 #pragma unroll
-    for (int w = 0; w < codes.kWords; ++w) codes.word[w] = encode(values.at + w * codes.kPerWord);
+    for (int w = 0; w < codes.kWords; ++w) codes.word[w] = encode(values.at + w * kChunk / codes.kWords);
     return codes;
   };
 #if QD_HAS_NARROW_CVT
@@ -98,9 +98,9 @@ __device__ __forceinline__ ChunkCodes<E> Pack(const ChunkValues& values) {
 #endif
 }
 
-template <>
-__device__ __forceinline__ ChunkCodes<Int4> Pack<Int4>(const ChunkValues& values) {
-  return PackInSoftware<Int4>(values);
+template <IntegerElement E>
+__device__ __forceinline__ ChunkCodes<E> Pack(const ChunkValues& values) {
+  return PackInSoftware<E>(values);
 }
 
 template <DType kType>

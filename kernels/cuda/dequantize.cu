@@ -46,6 +46,22 @@ struct Dequantize : BodyDefaults {
     return Load<sizeof(Stored), kGeneral>(from).x;
   }
 
+  // Codes of 3, 5 or 6 bits: two words that hold the unit's, and the bit at which they begin. A
+  // lean task's groups are whole words.
+  template <bool kGeneral>
+  static __device__ __forceinline__ Vector FetchBits(const uint8_t* chunk, int part) {
+    constexpr int kBits = kUnit * Element::kStoredBits;
+    const uint8_t* from = chunk + part * kBits / 8;
+    const uint32_t skew = kGeneral ? 0 : reinterpret_cast<uintptr_t>(from) % 4;
+    const uint32_t first = 8 * skew + part * kBits % 8;
+    if constexpr (kGeneral) {
+      const Vector bytes = LoadSlowly(from, (first + kBits + 7) / 8);
+      return {bytes.x, bytes.y, first};
+    }
+    return {LoadAligned<4>(from - skew).x,
+            LoadAligned<4>(from - skew + (first + kBits > 32 ? 4 : 0)).x, first};
+  }
+
   template <bool kGeneral, bool kSwizzled>
   static __device__ __forceinline__ Unit Fetch(const Task& task, const Grid& grid, uint32_t index,
                                                int part) {
@@ -57,7 +73,9 @@ struct Dequantize : BodyDefaults {
     if (!kGeneral) at.chunk = index = Min(index, grid.chunks - 1);
     const uint8_t* codes =
         task.rowwise.data.At(at.row, ChunkOffset<F>(at.chunk) + part * kCodeBytes);
-    if constexpr (F::kFbgemm && !kGeneral && kCodeBytes == 4) {
+    if constexpr (kStraddles<Element>) {
+      unit.codes = FetchBits<kGeneral>(task.rowwise.data.At(at.row, ChunkOffset<F>(at.chunk)), part);
+    } else if constexpr (F::kFbgemm && !kGeneral && kCodeBytes == 4) {
       const uint32_t skew = reinterpret_cast<uintptr_t>(codes) % 4;
       unit.codes = {LoadAligned<4>(codes - skew).x, LoadAligned<4>(codes + (-skew & 3)).x,
                     8 * skew};
@@ -78,7 +96,10 @@ struct Dequantize : BodyDefaults {
     if constexpr (sizeof(Stored) == 1) scale = F::Scale::Value(unit.scale, context);
     if (kHasGlobalScale<F> && !context.software && !context.global_divides)
       scale = DecodeFour<E4M3>(unit.scale).x * context.global;
-    if (F::kFbgemm && !kGeneral && kCodeBytes == 4) {
+    if constexpr (kStraddles<Element>) {
+      const uint64_t bits = (uint64_t{unit.codes.y} << 32 | unit.codes.x) >> unit.codes.z;
+      unit.codes.x = bits, unit.codes.y = bits >> 4 * Element::kStoredBits;
+    } else if (F::kFbgemm && !kGeneral && kCodeBytes == 4) {
       unit.codes.x = __funnelshift_r(unit.codes.x, unit.codes.y, unit.codes.z);
     } else if (F::kFbgemm) {
       unit.codes.x += (unit.codes.y << 8) + (unit.codes.z << 16) + (unit.codes.w << 24);

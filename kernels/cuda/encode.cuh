@@ -8,6 +8,7 @@
 #include "kernels/cuda/entry.cuh"
 #include "kernels/cuda/narrow.cuh"
 #include "kernels/cuda/search.cuh"
+#include "kernels/cuda/store_codes.cuh"
 
 namespace quantd::cuda {
 
@@ -62,7 +63,7 @@ class Encoder {
   using Scale = typename F::Scale;
   using Codes = ChunkCodes<Element>;
   using At = Position<kGeneral>;
-  static constexpr int kCodeBytes = sizeof(Codes);
+  static constexpr int kCodeBytes = Codes::kBytes;
   static constexpr int kLanes = F::kRegionColumns / kChunk;
 
   // With `scatters`, a block has only a few bytes of each line of the scales.
@@ -101,7 +102,7 @@ class Encoder {
                                context_.least_code);
     } else if constexpr (kIsInteger<Element> && (kGeneral || kSearches)) {
       if (context_.rule == Rule::kSearch)
-        return SearchIntegers<kLanes>(values.Widened(), amax, context_.rounding);
+        return SearchIntegers<Scale, kLanes>(values.Widened(), amax, context_.rounding);
     }
     return scale;
   }
@@ -131,13 +132,10 @@ class Encoder {
   }
 
   __device__ __forceinline__ void StoreCodes(const Codes& codes, At at) const {
-    Vector vector{codes.word[0], codes.word[1]};
-    if constexpr (kCodeBytes == 16)
-      vector = {codes.word[0], codes.word[1], codes.word[2], codes.word[3]};
     // The scale between groups leaves mx4's codes unaligned, and it stores its padding too.
     const int count = F::kRagged && !F::kFbgemm ? at.count : kChunk;
-    Store<kCodeBytes, kGeneral || F::kFbgemm>(planes().data.At(at.row, ChunkOffset<F>(at.chunk)),
-                                              vector, count * Element::kStoredBits / 8);
+    StoreChunk<kGeneral || F::kFbgemm>(planes().data.At(at.row, ChunkOffset<F>(at.chunk)), codes,
+                                       count);
   }
 
   // `row` and `column` count regions.
@@ -161,7 +159,12 @@ class Encoder {
   __device__ __forceinline__ void Write(const Chunk<kType>& values, At at,
                                         bool pads = false) const {
     const Scale scale = ScaleAcrossLanes(values);
-    if (at.count > 0) StoreCodes(Encode(values, scale, at), at);
+    if constexpr (kStraddles<Element> && !kGeneral) {
+      StoreWarpsChunks(planes().data.At(0, ChunkOffset<F>(at.chunk)), Encode(values, scale, at),
+                       at.count > 0);
+    } else if (at.count > 0) {
+      StoreCodes(Encode(values, scale, at), at);
+    }
     if (at.chunk % kLanes == 0 && (pads || at.count > 0))
       StoreScale(at.count > 0 ? scale.stored : 0, at.row, at.chunk / kLanes);
   }

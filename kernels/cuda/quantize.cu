@@ -13,7 +13,7 @@ KernelForm ChunksForm(const Choice& choice) {
   constexpr bool kLaidOut =
       kInfo.Has(ScaleLayout::kSwizzled) || kInfo.Has(ScaleLayout::kPackedE8m0);
   // A batch's blocks wait for their task first, and need more loads in flight to make up for it. So
-  // does a large 4-bit cast, whose threads compute for longer.
+  // does a large cast to under 8 bits, whose threads compute for longer.
   constexpr int kMore = kType == DType::kF32 ? 1 : 2;
   // FP4 is bound by arithmetic, of which a thread's chunks share the addressing.
   constexpr int kInStrip = F::Element::kStoredBits > 4 ? 1 : kMore * (kHasGlobalScale<F> ? 2 : 1);
@@ -47,7 +47,7 @@ KernelForm ChunksForm(const Choice& choice) {
   if constexpr (kInfo.Has(ScaleLayout::kPackedE8m0)) {
     if (choice.lone->layout != ScaleLayout::kPlain) return LoneForm<QuantizeByRow<F, Source, 1>>();
   }
-  if constexpr (F::Element::kStoredBits == 4) {
+  if constexpr (F::Element::kStoredBits < 8) {
     if (choice.large) return LoneForm<QuantizeChunks<F, kType, kMore>>();
   }
   return LoneForm<QuantizeChunks<F, kType, 1>>();

@@ -62,16 +62,16 @@ __device__ __forceinline__ TwoLevelScale Search(const TwoLevelScale& start,
 }
 
 // Of a region in `kLanes` adjacent lanes. The whole warp must call this.
-template <int kLanes>
-__device__ __noinline__ IntegerScale SearchIntegers(ChunkValues values, uint32_t amax,
+template <class Scale, int kLanes>
+__device__ __noinline__ Scale SearchIntegers(ChunkValues values, uint32_t amax,
                                                     ScaleRounding rounding) {
   const ScaleContext context{.rounding = rounding};
-  const IntegerScale first = IntegerScale::For(amax, context);
-  IntegerScale best = first;
+  const Scale first = Scale::For(amax, context);
+  Scale best = first;
   float least = FloatFrom(kInfinityBits);
 #pragma unroll 1
-  for (int n = 0; n < IntegerScale::kCandidates; ++n) {
-    const IntegerScale scale = IntegerScale::For(amax, context, n);
+  for (int n = 0; n < kIntegerCandidates; ++n) {
+    const Scale scale = Scale::For(amax, context, n);
     const float error = scale.Comparable(LaneSum<kLanes>(scale.Error(values)), first);
     if (first.finite && error < least) least = error, best = scale;
   }

@@ -249,12 +249,15 @@ absl::Status Decode(const v1::QuantizeItem& message, const DecodeContext& contex
   options.normal_scales = message.normal_scales();
   options.wide_output = message.want_wide();
   item.cast.kernel.calibrated = message.has_statistics();
+  options.row_weights = message.has_row_weights();
   QD_RETURN_IF_ERROR(DecodeValues(message.input(), context, item));
   if (message.measure_error() &&
       (!item.cast.Uses(kData) || item.cast.kernel.fused != FusedOp::kNone))
     return Invalid("measure_error needs row-wise output, and no fused op");
   if (message.measure_error()) item.measure = Measure::kAfterCast;
   if (message.has_statistics()) QD_RETURN_IF_ERROR(DecodeStatistics(message.statistics(), item));
+  QD_RETURN_IF_ERROR(DecodeBuffer(message.row_weights(), item.cast, kRowWeights, false, context,
+                                  item, item.buffers[kRowWeights]));
 
   for (const auto& [part, output] : {std::pair(kData, &message.data()),
                                      {kScale, &message.scale()},
