@@ -44,6 +44,8 @@ def quantize_checkpoint(
     *,
     format: str | None = None,
     recipe: str | None = None,
+    size: str | int | None = None,
+    errors: Location | None = None,
     settings: Mapping[str, str] | Sequence[str] = (),
     skip: Sequence[str] = (),
     dialect: str | None = None,
@@ -63,7 +65,7 @@ def quantize_checkpoint(
     flags |= {"format": format, "recipe": recipe, "settings": settings, "skip": skip}
     flags |= {"dialect": dialect, "kv_cache": kv_cache, "loaders": loaders, "revision": revision}
     flags |= {"statistics": statistics, "calibrate": calibrate, "gpus": gpus}
-    flags |= {"overwrite": overwrite, "dry_run": dry_run}
+    flags |= {"overwrite": overwrite, "dry_run": dry_run, "size": size, "errors": errors}
     return _run(
         "quantize", flags | {"source": source, "destination": destination}, progress, remote
     )

@@ -44,7 +44,7 @@ def _outputs(x: Tensor, options: Options) -> dict[str, Tensor]:
 def compare(device: torch.device, dtype: torch.dtype, options: Options) -> None:
     """On whole tiles, and on a shape that takes the kernels' other form."""
     for rows, columns in ((128, 1024), (96, 1056)):
-        if options.format.startswith("int4"):
+        if options.format.startswith("int"):
             columns -= columns % 128
         x = _probe((rows, columns if options.fused_op is None else 2 * columns), dtype)
         found, wanted = _outputs(x.to(device), options), _outputs(x, options)

@@ -107,12 +107,20 @@ class Output:
     def __init__(self, part: Any, batch: Batch, returned: Any) -> None:
         self._part, self._batch, self._returned = part, batch, returned
 
+    def has_logits(self) -> bool:
+        return isinstance(getattr(self._returned, "logits", None), Tensor)
+
+    def states(self) -> Tensor:
+        """What a model with no logits gives."""
+        states: Tensor = self._returned[0]
+        return states
+
     def logits(self) -> Tensor:
-        logits = getattr(self._returned, "logits", None)
-        if not isinstance(logits, Tensor):
+        if not self.has_logits():
             raise InvalidArgumentError(
                 f"{type(self._part).__name__} gives no logits, so it has no predictions to compare"
             )
+        logits: Tensor = self._returned.logits
         return logits
 
     def predictions(self) -> tuple[Tensor, Tensor | None]:

@@ -32,6 +32,10 @@ class Matrix:
     is_stack: bool
     expert: int | None = None
 
+    @property
+    def of_experts(self) -> bool:
+        return bool(next(iter(self.stored.values()))["experts"])
+
 
 @dataclass(eq=False)
 class _Weight:

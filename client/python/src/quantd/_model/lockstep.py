@@ -26,6 +26,7 @@ def run(
     observer: Observer,
     progress: Callable[[float], None],
     on_output: Callable[[int, Any], None] | None = None,
+    gradients: bool = False,
 ) -> None:
     """`progress` is told the share that is done. `on_output` gets a batch's number and its output.
 
@@ -38,6 +39,7 @@ def run(
     waiting: dict[greenlet, torch.nn.Module] = {}
 
     def whole_pass(number: int) -> None:
+        torch.set_grad_enabled(gradients)
         output = forward(batches[number])
         if on_output is not None:
             with torch._C.DisableTorchFunction():
@@ -45,7 +47,10 @@ def run(
 
     def wait_at(layer: torch.nn.Module, _: object) -> None:
         waiting[getcurrent()] = layer
+        # The passes share one thread, and with it this setting.
+        had = torch.is_grad_enabled()
         scheduler.switch()
+        torch.set_grad_enabled(had)
 
     passes = [greenlet(functools.partial(whole_pass, number)) for number in range(len(batches))]
     with contextlib.ExitStack() as stack, torch.no_grad(), watching.everything():

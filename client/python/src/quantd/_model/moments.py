@@ -44,6 +44,8 @@ class Moments:
         """Unless it is an expert's, the low-rank part is found from one token in `step`."""
         size, self._step = like.shape[-1], step
         self.tokens = 0
+        # The sum of the tokens' weights.
+        self.mass = like.new_zeros((), dtype=torch.float64)
         self.squares = like.new_zeros(size, dtype=torch.float64)
         self.amax = like.new_zeros((), dtype=torch.float32)
         self._rows: list[torch.Tensor] = []
@@ -54,19 +56,24 @@ class Moments:
         self._earlier: tuple[int, torch.Tensor, torch.Tensor] | None = None
 
     def resume(self, summary: dict[str, torch.Tensor]) -> None:
-        """Goes on from a summary that has `squares` too, for a layer that the model runs again."""
+        """Goes on from a summary with `squares` and `mass`, for a layer that the model runs again."""
         self.tokens, self.amax = int(summary["tokens"]), summary["amax"][0]
-        self.squares = summary["squares"].clone()
+        self.squares, self.mass = summary["squares"].clone(), summary["mass"].clone()
         low_rank = summary.get("low_rank", self.amax.new_zeros(len(self.squares), 0)).float()
         self._earlier = (
             self.tokens,
             summary["squares"].float(),
-            low_rank * math.sqrt(self.tokens + _HALF_TRUST),
+            low_rank * (self.mass * (1 + _HALF_TRUST / self.tokens)).sqrt().float(),
         )
 
-    def add(self, x: torch.Tensor) -> None:
-        """`x` has a row for each token."""
+    def add(self, x: torch.Tensor, weights: torch.Tensor | None = None) -> None:
+        """`x` has a row for each token. With no `weights`, each counts as one."""
         self.amax = torch.maximum(self.amax, torch.linalg.vector_norm(x, torch.inf))
+        self.mass += len(x) if weights is None else weights.sum()
+        if weights is not None:
+            # F16 lacks the range.
+            x = x.bfloat16() if x.dtype == torch.float16 else x
+            x = x * weights.sqrt().to(x.dtype)[:, None]
         self.squares += torch.linalg.vector_norm(x, dim=0, dtype=torch.float32).double().square()
         if self._products is None:
             if self._sampled < _EXPERT_ROWS:
@@ -102,9 +109,9 @@ class Moments:
     def summary(self, prior: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
         """An expert's leans towards `prior`, or else towards inputs that are all alike."""
         found = {"amax": self.amax.reshape(1), "tokens": torch.tensor([self.tokens])}
-        if self.tokens < _LEAST_TOKENS:
+        if self.tokens < _LEAST_TOKENS or self.mass == 0:
             return found
-        own = (self.squares / self.tokens).float()
+        own = (self.squares / self.mass).float()
         trust = self.tokens / (self.tokens + _HALF_TRUST)
         found["mean_squares"] = torch.lerp(own.mean() if prior is None else prior, own, trust)
         rank = min(RANK, len(own) // 2, self.tokens // 16)

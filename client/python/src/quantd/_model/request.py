@@ -35,6 +35,7 @@ class Request:
     hub_token_file: str = ""
     # To calibrate: the file to write, and quantctl's part of its metadata.
     statistics: str = ""
+    no_backward: bool = False
     about: dict[str, Any] = field(default_factory=dict)
     # To evaluate.
     original: Any = None

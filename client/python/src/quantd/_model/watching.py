@@ -30,6 +30,14 @@ class Observer:
         """`x` has a token's values along its last axis. Returns what to multiply."""
         return x
 
+    def on_result(self, matrix: Matrix, x: Tensor, y: Tensor) -> Tensor:
+        """`y` is the product with `x`, laid out alike. Returns what the model is to get."""
+        return y
+
+    def on_lookup(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+        """The same for an embedding."""
+        return rows
+
     def on_cache(self, module: str, side: int, x: Tensor) -> Tensor:
         """Side 0 is an attention module's keys, and 1 its values. Returns what to attend to."""
         return x
@@ -67,7 +75,12 @@ class Watching(TorchFunctionMode):
                 if right in kwargs:
                     args += [kwargs.pop(name) for name in (left, right) if name in kwargs]
             if len(args) > first + 1:
-                args[first : first + 2] = self._on_product(args[first], args[first + 1], func)
+                before, factors, after = args[:first], args[first : first + 2], args[first + 2 :]
+                return self._on_product(
+                    func, lambda *two: func(*before, *two, *after, **kwargs), *factors
+                )
+        elif func is _F.embedding and len(args) > 1:
+            return self._observer.on_lookup(args[1], args[0], func(*args, **kwargs))
         elif func is _F.scaled_dot_product_attention and len(args) > 2 and self._is_by_hand():
             args = args[0], self._on_cache(args[1]), self._on_cache(args[2]), *args[3:]
         result = func(*args, **kwargs)
@@ -77,17 +90,20 @@ class Watching(TorchFunctionMode):
                 self._model.mark(result, matrix)
         return result
 
-    def _on_product(self, left: Tensor, right: Tensor, func: Any) -> tuple[Tensor, Tensor]:
+    def _on_product(self, func: Any, multiply: Callable[..., Tensor], left: Tensor, right: Tensor) -> Tensor:
         of_left, of_right = self._model.matrix_of(left), self._model.matrix_of(right)
         self.products += bool(of_left or of_right)
         if of_right and not of_left:
-            return self._observer.on_input(of_right, left), right
+            x = self._observer.on_input(of_right, left)
+            return self._observer.on_result(of_right, x, multiply(x, right))
         if of_left and not of_right and right.dim() > 1:
-            return left, self._observer.on_input(of_left, right.mT).mT
+            x = self._observer.on_input(of_left, right.mT)
+            y = multiply(left, x.mT)
+            return y if y.dim() < 2 else self._observer.on_result(of_left, x, y.mT).mT
         # Attention is two products of activations: by the keys, and then by the values.
         if func is not _F.linear and right.dim() > 2 and self._is_by_hand():
-            return left, self._on_cache(right)
-        return left, right
+            return multiply(left, self._on_cache(right))
+        return multiply(left, right)
 
     def _is_by_hand(self) -> bool:
         return self._attention is not None and self._attention.by_hand

@@ -49,7 +49,7 @@ def _values(piece: dict[str, Any], device: torch.device) -> torch.Tensor:
         return _bytes(stored, device).view(_TYPES[stored["dtype"]]).view(stored["shape"])
     rows, columns = piece["shape"]
     data, scale = (_bytes(piece[part], casts.device_near(device)) for part in ("data", "scale"))
-    if piece["format"].startswith(("fp8", "int4")):
+    if piece["format"].startswith(("fp8", "int")):
         scale = scale.view(_TYPES[piece["scale"]["dtype"]]).float()
     down = {"fp8-tensor": 1, "fp8-block": -(-rows // 128)}.get(piece["format"], rows)
     parts = data.view(rows, -1), scale.view(down, -1), piece.get("global_scale")
