@@ -93,10 +93,20 @@ absl::Status CheckRanges(const Spec& spec) {
 absl::Status CheckQuantize(const v1::QuantizeSpec& spec) {
   QD_RETURN_IF_ERROR(CheckRanges(spec));
   if (spec.has_min_sqnr() && spec.dry_run()) return Invalid("--min-sqnr excludes --dry-run");
-  if (!spec.calibrate()) {
-    return spec.has_text() || spec.has_tokens() || spec.trust_remote_code()
-               ? Invalid("--text, --tokens and --trust-remote-code each need --calibrate")
-               : absl::OkStatus();
+  if (spec.has_errors() && !spec.has_size()) return Invalid("--errors needs --size");
+  if (spec.has_size() && spec.has_min_sqnr()) return Invalid("--size excludes --min-sqnr");
+  if (spec.has_size() && spec.no_backward())
+    return Invalid("--size excludes --no-backward, since it chooses by gradients");
+  if (spec.has_size() && spec.has_shard() && (spec.has_errors() || !spec.has_statistics())) {
+    return Invalid(
+        "parts must make the very same choices, so give each --statistics and no --errors; a file "
+        "that --errors wrote serves as --statistics");
+  }
+  if (!spec.calibrate() && (!spec.has_size() || spec.has_statistics())) {
+    if (spec.no_backward()) return Invalid("--no-backward needs --calibrate");
+    if (!spec.has_text() && !spec.has_tokens() && !spec.trust_remote_code()) return absl::OkStatus();
+    return Invalid("--text, --tokens and --trust-remote-code each ",
+                   spec.has_size() ? "exclude --statistics" : "need --calibrate");
   }
   if (spec.has_statistics()) return Invalid("--calibrate excludes --statistics");
   if (!spec.has_shard()) return absl::OkStatus();
@@ -163,11 +173,11 @@ std::vector<SpecPath> PathsOf(const v1::JobSpec& spec) {
   const Message& command = CommandIn(spec);
   std::vector<SpecPath> paths;
   for (const std::string_view name :
-       {"source", "checkpoint", "against", "text", "statistics", "destination", "report"}) {
+       {"source", "checkpoint", "against", "text", "statistics", "destination", "report", "errors"}) {
     const FieldDescriptor* field = command.GetDescriptor()->FindFieldByName(name);
     if (field == nullptr) continue;
     const bool is_output =
-        name == "destination" || name == "report" || (name == "statistics" && spec.has_calibrate());
+        name == "destination" || name == "report" || name == "errors" || (name == "statistics" && spec.has_calibrate());
     for (const std::string& text : ValuesOf(command, *field)) paths.push_back({text, is_output});
   }
   return paths;

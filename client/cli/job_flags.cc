@@ -1,6 +1,7 @@
 #include "client/cli/job_flags.h"
 
 #include "absl/log/die_if_null.h"
+#include "client/checkpoint/choose/target.h"
 #include "client/checkpoint/loaders/gpus.h"
 #include "kernels/names.h"
 #include "proto/job_spec.h"
@@ -85,6 +86,12 @@ class Flags {
         .Add("trust_remote_code", "", "Runs the code in the model's own folder");
   }
 
+  const Flags& Calibrating() const {
+    return Running("a text of quantd's own")
+        .Add("no_backward", "",
+             "Skips the backward pass, for less time and memory and somewhat more error");
+  }
+
   const Flags& Gpus(const std::string& help) const {
     return Add("gpus", "GPUS", help + ". Any of " + CardList());
   }
@@ -114,24 +121,29 @@ void AddQuantize(const AddCommand& add, v1::JobSpec& spec) {
       .Files("A model folder, a .safetensors file, a Hugging Face id or an s3:// address",
              "The folder or s3:// prefix to create")
       .Add("format", "SCHEME",
-           "nvfp4, nvfp4-w4a4, int4, int4-32, mxfp4, mxfp8, fp8-block, fp8-row or fp8-tensor, with "
-           ":RULE if wanted")
+           SchemeList() + ", with :RULE if wanted")
+      .Add("size", "SIZE",
+           "In place of --format: gives each layer the scheme that leaves the least error in this "
+           "size of weight files, as 130MB or 4.5bits. With no --statistics, it calibrates first")
+      .Add("errors", "FILE",
+           "Keeps what --size has calibrated and measured. If the file exists it is read, so that "
+           "another size costs only the writing")
       .Add(
           "recipe", "NAME",
           "nvfp4-mixed: MLPs and experts in nvfp4-w4a4, and the rest in FP8. nvfp4-experts: routed "
           "experts alone")
       .Add("settings", "SELECTOR=SCHEME",
-           "Gives a scheme to attention, mlp, experts, shared-experts or a pattern as for --skip. "
-           "The scheme `keep` leaves them unquantized. May be repeated, and the last match wins")
+           "Gives a scheme to attention, mlp, experts, shared-experts, embedding, head or a pattern "
+           "as for --skip. The scheme `keep` leaves them unquantized. May be repeated, and the last match wins")
       .Add("kv_cache", "TYPE",
            "fp8 declares an FP8 KV cache, and stores its scales. The default is the source's, "
            "which `none` drops")
       .Add("dialect", "NAME",
            "compressed-tensors (the default), fp8 (DeepSeek's, for fp8-block), modelopt (for NVFP4 "
            "and the recipes) or mxfp4 (gpt-oss's)")
-      .Add("statistics", "FILE", "What `calibrate` wrote. It lessens the error of four-bit weights")
-      .Add("calibrate", "", "Runs `calibrate` first. The next six flags need it")
-      .Running("random tokens")
+      .Add("statistics", "FILE", "What `calibrate` wrote. It lessens the error of FP4 and integers")
+      .Add("calibrate", "", "Runs `calibrate` first. The next seven flags need it, or --size")
+      .Calibrating()
       .Add("min_sqnr", "DB",
            "Measures first, and leaves each tensor that falls below this unquantized, with its "
            "fused partners")
@@ -141,7 +153,7 @@ void AddQuantize(const AddCommand& add, v1::JobSpec& spec) {
       .Audience(
           "Promises that these load it: adapts the plan to them, or refuses the job. Any of vllm, "
           "sglang and transformers. `none` writes it even if one would load wrong weights")
-      .Add("report", "FILE", "Writes each tensor's fate and error as JSON")
+      .Add("report", "FILE", "Writes each tensor's fate and error as JSON, or a page if FILE ends in .html")
       .Parts();
 }
 
@@ -167,7 +179,7 @@ void AddJobCommands(const AddCommand& add, v1::JobSpec& spec) {
       .Add("source", "SRC", "A model, which may be quantized")
       .Add("statistics", "STATISTICS", "The .safetensors file to create")
       .Add("overwrite", "", "Replaces that file if it exists")
-      .Running("random tokens")
+      .Calibrating()
       .Revision();
   Flags(add, spec, "evaluate",
         "Measures how far a checkpoint's predictions are from its original's",

@@ -107,6 +107,7 @@ absl::StatusOr<Json> ListWeights(const Model& model, const std::optional<Server>
       listed = {{"dtype", tensor.dtype},
                 {"shape", tensor.shape},
                 {"linear", IsLinear(architecture, tensor, info)},
+                {"role", NameOf(info.role)},
                 {"experts", HolderOf(tensor, info)},
                 {"inner", IsDownProjection(info.holds.empty() ? leaf : info.holds)}};
     }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
@@ -18,6 +19,15 @@ namespace {
 constexpr float kLargestAmax = 1e18F;
 constexpr int64_t kShortestWindow = 32;
 constexpr int kMostReaders = 16;
+constexpr std::string_view kOfRows = "/row_weights";
+
+absl::Status CheckOfRows(const SourceTensor& tensor) {
+  QD_ASSIGN_OR_RETURN(const std::vector<float> values, tensor.ReadFloats());
+  if (tensor->dtype == "F32" && tensor->shape.size() == 1 && !values.empty() &&
+      std::ranges::all_of(values, [](float value) { return std::isfinite(value) && value >= 0; }))
+    return absl::OkStatus();
+  return Invalid("tensor ", tensor->name, " is NaN, infinite, negative or not a vector of F32");
+}
 
 }  // namespace
 
@@ -35,6 +45,7 @@ std::string DescribeOrigin(const Json& origin, std::string (*show)(std::string_v
     facts.push_back(absl::StrCat(read, " of its ", Count(Member(data, "files")), " files"));
   if (const int64_t count = Count(Member(data, "with_images")); count > 0)
     facts.push_back(absl::StrCat(count, count == 1 ? " record" : " records", " with images"));
+  if (Member(origin, "backward_tokens") == 0) facts.emplace_back("no backward pass");
   return absl::StrCat(Count(Member(origin, "tokens")), " tokens of ",
                       show(Text(Member(origin, "text"))),
                       facts.empty() ? "" : absl::StrCat(" (", absl::StrJoin(facts, ", "), ")"));
@@ -79,8 +90,16 @@ absl::Status Statistics::CheckWeights(const Model& model, const std::set<std::st
 
 Json Statistics::Origin() const {
   Json origin = {{"text", Member(about_, "text")}, {"tokens", Member(about_, "tokens")}};
-  if (about_.contains("data")) origin["data"] = about_["data"];
+  for (const char* key : {"data", "backward_tokens"}) {
+    if (about_.contains(key)) origin[key] = about_[key];
+  }
   return origin;
+}
+
+std::string Statistics::Digest() const {
+  std::string all = Dump(about_);
+  for (const auto& [key, input] : inputs_) absl::StrAppend(&all, key, input.digest);
+  return quantd::Digest(all);
 }
 
 // Version 1 gave some models' last layers only each sequence's last token. Their ranges would clip.
@@ -96,6 +115,7 @@ absl::StatusOr<bool> Statistics::SawTooFew(std::string_view key) const {
 absl::Status Statistics::Index() {
   for (const auto& [name, tensor] : file_.tensors) {
     std::string_view key = name;
+    if (name.ends_with(kOfRows)) QD_RETURN_IF_ERROR(CheckOfRows(tensor));
     if (!absl::ConsumeSuffix(&key, "/amax") && !absl::ConsumeSuffix(&key, "/mean_squares"))
       continue;
     QD_ASSIGN_OR_RETURN(const bool unsound, SawTooFew(key));
@@ -121,6 +141,8 @@ absl::Status Statistics::Index() {
         auto& [key, input] = *each[i];
         QD_ASSIGN_OR_RETURN(const InputStatistics values, Read(input));
         input.digest = DigestOf(values.mean_squares) + DigestOf(values.low_rank);
+        input.mean = std::accumulate(values.mean_squares.begin(), values.mean_squares.end(), 0.0) /
+                     static_cast<double>(std::max<size_t>(values.mean_squares.size(), 1));
         return About(key, values.Check(std::ssize(values.mean_squares)));
       });
 }
@@ -140,6 +162,18 @@ absl::StatusOr<std::optional<StatisticsInput>> Statistics::Of(std::string_view m
   if (shape == Shape{columns}) return found->second;
   return Invalid(file_.path.native(), ": these are the statistics of another model: ", module,
                  " has ", columns, " inputs, and they have ", ShapeText(shape));
+}
+
+SourceTensor Statistics::RowWeights(std::string_view module, int64_t rows) const {
+  if (SourceTensor own = file_.Find(absl::StrCat(module, kOfRows)); own || ExpertsOf(module).empty())
+    return own;
+  // transformers holds an expert's gate and its up projection as one matrix.
+  const SourceTensor both = file_.Find(absl::StrCat(KeyOf(module), kOfRows));
+  const Fusion* fusion = FusionOf(module);
+  if (!both || fusion == nullptr || both->shape != Shape{2 * rows}) return both;
+  const auto half = std::make_shared<TensorEntry>(Entry(both->name, "F32", {rows}));
+  half->offset = both->offset + (LeafOf(module) == fusion->members[0] ? 0 : half->bytes);
+  return {both.shard, half.get(), half};
 }
 
 float Statistics::Amax(std::string_view module) const {

@@ -12,7 +12,7 @@
 
 namespace quantd {
 
-inline constexpr int kStatisticsVersion = 2;
+inline constexpr int kStatisticsVersion = 3;
 
 absl::StatusOr<InputStatistics> Read(const StatisticsInput& input);
 
@@ -29,13 +29,22 @@ class Statistics {
                             const GoOnOrStop& go_on) const;
 
   int64_t version() const { return Count(Member(about_, "version")); }
-  // What they were gathered on: its `text`, its `tokens`, and from version 2 its `data`.
+  // Whether a backward pass has weighted them.
+  bool weighted() const { return Count(Member(about_, "backward_tokens")) > 0; }
+  const Shard& file() const { return *file_.shards[0]; }
+  // Differs if they do.
+  std::string Digest() const;
+  // What they were gathered on: `text` and `tokens`, and in later versions `data` and
+  // `backward_tokens`.
   Json Origin() const;
   // Empty unless they were gathered for a quantize.
   std::string job() const { return Text(Member(about_, "job")); }
 
   // Of the inputs of a linear layer, or of one expert's matrix. Absent if it saw too few tokens.
   absl::StatusOr<std::optional<StatisticsInput>> Of(std::string_view module, int64_t columns) const;
+  // How much the error in each of a matrix's rows counts, or one number for all of them. Absent if
+  // no gradient reached it.
+  SourceTensor RowWeights(std::string_view module, int64_t rows) const;
   // These are zero if there is none. An expert's is the largest of all its layer's.
   float Amax(std::string_view module) const;
   float KvAmax(std::string_view module, size_t side) const;

@@ -53,10 +53,9 @@ absl::StatusOr<std::vector<float>> ReadRow(const QuantizedInput& matrix, int64_t
   QD_ASSIGN_OR_RETURN(const std::vector<float> scales, ReadScales(matrix, row));
   std::vector<float> values(matrix.cast.window.columns);
   VisitFormat(matrix.cast.kernel.format, [&]<class F>(F) {
-    constexpr size_t kBits = F::Element::kStoredBits;
     const size_t region = F::kRegionColumns == kWhole ? values.size() : F::kRegionColumns;
     for (size_t k = 0; k < values.size(); ++k) {
-      const uint32_t code = codes[k * kBits / 8] >> (k * kBits % 8) & ((1U << kBits) - 1);
+      const uint32_t code = CodeAt<typename F::Element>(codes.data(), static_cast<int64_t>(k));
       values[k] = Decode<typename F::Element>(code) * scales[k / region];
     }
   });

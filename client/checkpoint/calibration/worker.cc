@@ -134,7 +134,7 @@ std::string NameOf(const Model& model) {
 
 Json ModelRun::AsJson() const {
   return {{"text", text},     {"split", split},   {"subset", subset},
-          {"column", column}, {"tokens", tokens}, {"trust_remote_code", trust_remote_code}};
+          {"column", column}, {"tokens", tokens}, {"trust_remote_code", trust_remote_code}, {"no_backward", no_backward}};
 }
 
 absl::StatusOr<Calibration> Calibrate(const ModelRun& run, const Model& model, Observer& observer,

@@ -17,6 +17,7 @@ struct ModelRun {
   int64_t tokens = 0;
   bool trust_remote_code = false, on_cpu = false;
   Reach reach;
+  bool no_backward = false;
 
   // The flags.
   Json AsJson() const;

@@ -52,12 +52,13 @@ bool Advisor::NoWorse(const Draft& draft, const Draft& other) const {
 
 absl::StatusOr<Draft> Advisor::Adapt(Draft draft, std::vector<std::string>& adaptations) const {
   const Audience& audience = target_.audience;
+  // A size leaves no room for a cure, and its schemes were chosen to suit.
   if (audience.loaders.empty()) {
-    draft = AdaptUnasked(std::move(draft), adaptations);
+    if (!target_.size) draft = AdaptUnasked(std::move(draft), adaptations);
     if (!audience.unguarded) QD_RETURN_IF_ERROR(RefuseSilentFaults(draft));
     return draft;
   }
-  if (auto cured = Cure{chooser_, audience, Least(draft, kMostForAPromise)}(draft, adaptations))
+  if (auto cured = Cure{chooser_, audience, Least(draft, target_.size ? 0 : kMostForAPromise)}(draft, adaptations))
     return *std::move(cured);
   return RefusePromise(draft);
 }
@@ -173,6 +174,7 @@ std::optional<std::string> Advisor::Nearest(const Audience& audience) const {
 }
 
 std::string Advisor::Instead(const std::vector<Loader>& loaders) const {
+  if (target_.size) return "--size chooses only what a loader takes if --for names it";
   Audience tested = target_.audience.With({});
   std::ranges::copy_if(loaders, std::back_inserter(tested.loaders), [&](Loader loader) {
     return chooser_.views()[static_cast<size_t>(loader)].untested.empty();

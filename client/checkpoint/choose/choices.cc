@@ -44,6 +44,7 @@ Choices::Choices(const Survey& survey, const Chooser& chooser, const Draft& draf
 }
 
 void Choices::Add(const Survey::Weight& weight, const Chooser& chooser, const Draft& draft) {
+  if (weight.tied && !draft.QuantizesAnEnd()) return;
   if (!weight.layer) {
     tensors_.push_back(
         {&weight.wide, nullptr, ToLeave{weight.obstacle.value_or(Reason::kNotLinear)}});

@@ -27,12 +27,19 @@ Inputs InputsFor(const Draft& draft, Format format) {
 Scheme UsualScheme(const Draft& draft) {
   std::optional<Scheme> usual;
   const std::optional<Scheme>& asked = draft.target.usual.scheme;
+  // transformers finds the experts' scheme among many only if the config names them.
+  std::set<std::string_view> of_experts;
+  for (const Layer& layer : draft.layers) {
+    if (layer.routed && layer.scheme) of_experts.insert(layer.scheme->name());
+  }
+  if (!draft.target.size && !draft.QuantizesAnEnd()) of_experts.clear();
   int best = -1;
   for (const Layer& layer : draft.layers) {
     if (!layer.scheme) continue;
-    const int fit = asked && asked->name() == layer.scheme->name()
-                        ? 2
-                        : static_cast<int>(layer.info.role == Role::kAttention);
+    const int fit = (of_experts.contains(layer.scheme->name()) ? 0 : 3) +
+                    (asked && asked->name() == layer.scheme->name()
+                         ? 2
+                         : static_cast<int>(layer.info.role == Role::kAttention));
     if (fit > best) best = fit, usual = layer.scheme;
   }
   const Format format = draft.target.Leading();
@@ -75,6 +82,11 @@ int64_t Draft::QuantizedBytes() const {
   int64_t bytes = 0;
   for (const Layer& layer : layers) bytes += layer.scheme ? layer.bytes : 0;
   return bytes;
+}
+
+bool Draft::QuantizesAnEnd() const {
+  return std::ranges::any_of(
+      layers, [](const Layer& layer) { return layer.scheme && IsEnd(layer.info.role); });
 }
 
 bool Draft::CastsAny() const {
@@ -122,11 +134,15 @@ absl::Status Chooser::CheckSettings(const Target& target) const {
 
 std::optional<Scheme> Chooser::SchemeFor(size_t layer, const Target& target) const {
   const Setting& setting = target.SettingAt(facts_[layer].setting);
+  if (setting.by_size && target.chosen) {
+    const auto chosen = target.chosen->schemes.find(layers_[layer].module);
+    if (chosen != target.chosen->schemes.end()) return chosen->second;
+  }
   if (!setting.any_fp8) return setting.scheme;
   // Of that dialect's FP8, both engines take only this.
   if (target.dialect == &kModelOpt) return Scheme{FormatOf<Fp8Tensor>()};
   const std::optional<Scheme>& stored = SetOf(layer).stored;
-  return Scheme{stored && stored->format->element_bits == 8 ? stored->format : FormatOf<Fp8Row>()};
+  return Scheme{stored && !stored->format->packed() ? stored->format : FormatOf<Fp8Row>()};
 }
 
 std::optional<Reason> Chooser::ObstacleTo(size_t layer, const Dialect& dialect,
@@ -136,9 +152,11 @@ std::optional<Reason> Chooser::ObstacleTo(size_t layer, const Dialect& dialect,
       !own.stacks.empty() && architecture_.stacking() == Stacking::kInterleaved;
   if ((&dialect == &kGptOss) != interleaved)
     return interleaved ? Reason::kOwnDialectOnly : Reason::kNotExperts;
+  if (IsEnd(own.info.role) && !format->integer) return Reason::kIntegersOnly;
   // Blocks may end in a part of one, but no engine's activations do.
   if ((!format->ragged || format.is<Fp8Block>()) && !own.SplitsIntoGroups(format)) {
     if (format->region_columns == 128) return Reason::kColumns128;
+    if (format->region_columns == 64) return Reason::kColumns64;
     return format->region_columns == 16 ? Reason::kColumns16 : Reason::kColumns32;
   }
   if (own.info.float8_at_least && !format->fp8()) return Reason::kForLoader;
@@ -184,7 +202,9 @@ Draft Chooser::Choose(const Target& target, std::span<const Reason> passing) con
     std::optional<Reason>& obstacle = draft.obstacles.emplace_back(facts_[layer].obstacle);
     draft.layers[layer].global_scale.reset();
     if (obstacle) continue;
-    obstacle = scheme ? ObstacleTo(layer, *target.dialect, scheme->format) : Reason::kSetToKeep;
+    const Reason if_none =
+        target.SettingAt(facts_[layer].setting).by_size ? Reason::kBySize : Reason::kSetToKeep;
+    obstacle = scheme ? ObstacleTo(layer, *target.dialect, scheme->format) : if_none;
     if (obstacle != Reason::kColumns128 || !scheme->format.is<Fp8Block>()) continue;
     if (MayCastByRow(target)) obstacle.reset(), draft.by_row[set_of_[layer]] = true;
     // DeepSeek's dialect holds a part of a block, for those who have a loader of their own.

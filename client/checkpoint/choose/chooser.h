@@ -52,6 +52,7 @@ struct Draft {
   DType dtype = DType::kBf16;
 
   bool CastsAny() const;
+  bool QuantizesAnEnd() const;
   // Of the layers that have a scheme, unquantized.
   int64_t QuantizedBytes() const;
 };

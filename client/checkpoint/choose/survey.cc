@@ -19,17 +19,9 @@ absl::StatusOr<Survey> Survey::Of(const Model& model, const Architecture& archit
   QD_ASSIGN_OR_RETURN(self.skip_, Patterns::Parse(skip));
   QD_ASSIGN_OR_RETURN(self.selectors_, Selectors::Of(target));
   Faults faults;
-  self.weights_.reserve(wide.size());
-  for (Step& step : wide) {
-    const ModuleInfo info = InfoOf(architecture, step.wide_output().tensor);
-    Weight& weight = self.weights_.emplace_back(std::move(step), info);
-    weight.obstacle = self.OwnObstacle(weight);
-    const TensorEntry& tensor = weight.wide.wide_output().tensor;
-    const std::string holder = HolderOf(tensor, info);
-    weight.setting = self.selectors_.Match(holder.empty() ? info.role : Role::kExperts,
-                                           absl::StripSuffix(tensor.name, ".weight"), holder);
-    if (IsExpertStack(tensor, info)) faults.Add(self.Split(weight));
-  }
+  self.weights_.reserve(wide.size() + 1);
+  for (Step& step : wide) faults.Add(self.Add(std::move(step), /*tied=*/false));
+  if (std::optional<Step> head = self.TiedHead()) faults.Add(self.Add(*std::move(head), true));
   QD_RETURN_IF_ERROR(faults.status());
   self.ShareExpertsObstacles();
   QD_RETURN_IF_ERROR(self.FindLayers());
@@ -37,12 +29,48 @@ absl::StatusOr<Survey> Survey::Of(const Model& model, const Architecture& archit
   return self;
 }
 
+absl::Status Survey::Add(Step step, bool tied) {
+  const ModuleInfo info = InfoOf(architecture_, step.wide_output().tensor);
+  Weight& weight = weights_.emplace_back(std::move(step), info);
+  weight.tied = tied;
+  const TensorEntry& tensor = weight.wide.wide_output().tensor;
+  const std::string holder = HolderOf(tensor, info);
+  weight.setting = selectors_.Match(holder.empty() ? info.role : Role::kExperts,
+                                    absl::StripSuffix(tensor.name, ".weight"), holder);
+  weight.obstacle = OwnObstacle(weight);
+  return IsExpertStack(tensor, info) ? Split(weight) : absl::OkStatus();
+}
+
+// The step that would store it. Absent unless the job has a word to say of the ends.
+std::optional<Step> Survey::TiedHead() const {
+  const auto role_of = [](const Weight& weight) { return weight.info.role; };
+  const auto embedding = std::ranges::find(weights_, Role::kEmbedding, role_of);
+  const bool named = std::ranges::any_of(target_.settings, [](const Setting& setting) {
+    return IsAnyOf(setting.selector, {NameOf(Role::kEmbedding), NameOf(Role::kHead)});
+  });
+  if ((!named && !target_.size) || architecture_.tie() != Tie::kLoose ||
+      embedding == weights_.end() ||
+      std::ranges::count(weights_, Kind::kHead, [](const Weight& one) { return one.info.kind; }) > 0)
+    return std::nullopt;
+  Step head = embedding->wide;
+  head.name = head.wide_output().tensor.name = absl::StrCat(kUsualHead, ".weight");
+  return head;
+}
+
+// An end is quantized by its role's name or by --size, and never by a pattern that covers it.
+bool Survey::IsAsked(const Weight& end) const {
+  const Setting& setting = target_.SettingAt(end.setting);
+  return setting.by_size || (setting.scheme && setting.selector == NameOf(end.info.role));
+}
+
 absl::Status Survey::CheckPatterns() {
   // For each setting, something that it matches and that is no layer.
   std::map<size_t, std::string> others;
   for (const std::string& module : architecture_.TiedModules()) {
     skip_.Covers(module);
-    if (const auto setting = selectors_.Match(Role::kOther, module, ""))
+    const Role role = module == kUsualHead && architecture_.tie() == Tie::kFast ? Role::kHead
+                                                                                : Role::kOther;
+    if (const auto setting = selectors_.Match(role, module, ""))
       others.emplace(*setting, module);
   }
   // transformers' names for what is never quantized, and is stored under another name or not at
@@ -89,6 +117,8 @@ std::optional<Reason> Survey::OwnObstacle(const Weight& weight) {
   if ((!stack && !IsMatrixWeight(tensor)) || tensor.bytes == 0) return Reason::kNotLinear;
   if (stack && ExpertsOf(tensor.name).empty() && skip_.Covers(HolderOf(tensor, weight.info)))
     return Reason::kSkipped;
+  if (IsEnd(weight.info.role) && IsAsked(weight))
+    return architecture_.tie() == Tie::kFast ? Reason::kTied : users;
   // A gate may yet be quantized with its fused partners.
   const bool overruled = !ObstacleOf(kind) || kind == Kind::kGate;
   return overruled && users ? users : ObstacleOf(kind);

@@ -28,6 +28,8 @@ class Survey {
     bool always_split = false;
     // Indexes of its layer, and of the target's setting that matches it.
     std::optional<size_t> layer, setting;
+    // A head that is the source's embedding, and is written only once the two are parted.
+    bool tied = false;
 
     std::span<const Step> Matrices() const {
       return parts.empty() ? std::span(&wide, 1) : std::span(parts);
@@ -49,6 +51,9 @@ class Survey {
          const std::set<std::string>& too_lossy)
       : model_(model), architecture_(architecture), target_(target), too_lossy_(too_lossy) {}
 
+  absl::Status Add(Step step, bool tied);
+  std::optional<Step> TiedHead() const;
+  bool IsAsked(const Weight& end) const;
   std::optional<Reason> UsersObstacle(const Step& step);
   std::optional<Reason> OwnObstacle(const Weight& weight);
   absl::Status Split(Weight& weight);

@@ -1,11 +1,15 @@
 #include "client/checkpoint/choose/target.h"
 
+#include <algorithm>
+#include <array>
 #include <map>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "base/status_macros.h"
 #include "kernels/names.h"
+#include "proto/job_spec.h"
+#include "re2/re2.h"
 
 namespace quantd {
 namespace {
@@ -25,7 +29,7 @@ std::string Hint(std::string_view text) {
       {"fp8-dynamic", "fp8-row"},
       {"fp8-pc-pt", "fp8-row"},
       {"w8a8", "fp8-row"},
-      {"w8a16", "fp8-row"},
+      {"w8a16", "int8"},
       {"fp8-static", "fp8-tensor"},
       {"fp8-pb-wo", "fp8-block"},
       {"nvfp4a16", "nvfp4"},
@@ -55,11 +59,7 @@ absl::StatusOr<Setting> ParseSetting(std::string_view selector, std::string_view
   const bool w4a4 = name == Scheme::kW4a4Name;
   if (w4a4) name = NvFp4::kName;
   if (!ParseFormat(name).ok()) {
-    return Invalid(
-        "unknown format \"", text,
-        "\"; a checkpoint can be nvfp4, nvfp4-w4a4, int4, int4-32, mxfp4, mxfp8, fp8-row, "
-        "fp8-block or fp8-tensor",
-        Hint(text));
+    return Invalid("unknown format \"", text, "\"; a checkpoint can be ", SchemeList(), Hint(text));
   }
   QD_ASSIGN_OR_RETURN(Format format, ParseFormat(absl::StrCat(name, rule)));
   if (rule.empty()) format = FindFormat(name + ":search").value_or(format);
@@ -89,9 +89,32 @@ absl::Status AddRecipe(Target& target) {
   return absl::OkStatus();
 }
 
+absl::Status AddSize(Target& target) {
+  const std::string& text = target.spec.size();
+  if (target.dialect != &kCompressedTensors)
+    return Invalid("--size writes only the compressed-tensors dialect");
+  target.usual.by_size = true;
+  Size& size = target.size.emplace();
+  if (RE2::FullMatch(text, R"((?i)\s*(\d{1,4}(?:\.\d+)?)\s*(?:bits?|bpw)\s*)", &size.bits) &&
+      size.bits > 0)
+    return absl::OkStatus();
+  size.bytes = ParseSize("--size", text).value_or(0);
+  // No file is so small, so that is a number of bits or of gigabytes.
+  constexpr int64_t kLeastBytes = 100;
+  if (size.bytes >= kLeastBytes) return absl::OkStatus();
+  return Invalid("--size takes bytes or bits for each weight, as 130MB, 7.5GiB or 4.5bits, not \"",
+                 text, "\"");
+}
+
 }  // namespace
 
+std::string SchemeList() {
+  return "nvfp4, nvfp4-w4a4, mxfp4, mxfp8, fp8-row, fp8-block, fp8-tensor, or any of int3, int4, "
+         "int5, int6 and int8, alone or with -64 or -32";
+}
+
 std::string Setting::SchemeText() const {
+  if (by_size) return "by size";
   if (!scheme) return any_fp8 ? "fp8" : std::string(kKeep);
   const Rule rule = scheme->format.rule;
   return absl::StrCat(scheme->name(), rule == Rule::kNone ? "" : ":", NameOf(rule));
@@ -99,15 +122,15 @@ std::string Setting::SchemeText() const {
 
 absl::StatusOr<Target> Target::Parse(const v1::QuantizeSpec& spec) {
   Target target{spec, &kCompressedTensors};
-  if (spec.has_format() == spec.has_recipe())
-    return Invalid("give either --format or --recipe; see --help");
+  if (std::ranges::count(std::array{spec.has_format(), spec.has_recipe(), spec.has_size()}, true) != 1)
+    return Invalid("give either --format, --recipe or --size; see --help");
   if (spec.has_dialect()) {
     QD_ASSIGN_OR_RETURN(target.dialect, FindDialect(spec.dialect()));
   }
   if (spec.has_format()) {
     QD_ASSIGN_OR_RETURN(target.usual, ParseSetting("", spec.format(), *target.dialect));
   } else {
-    QD_RETURN_IF_ERROR(AddRecipe(target));
+    QD_RETURN_IF_ERROR((spec.has_size() ? AddSize : AddRecipe)(target));
   }
   for (const std::string_view text : spec.settings()) {
     const size_t equals = text.rfind('=');
@@ -207,7 +230,7 @@ Format Target::Leading() const {
 
 absl::Status CheckOneScheme(std::string_view one, const Setting& its, std::string_view other,
                             const Setting& others) {
-  if (its.scheme == others.scheme && its.any_fp8 == others.any_fp8 &&
+  if (its.scheme == others.scheme && its.any_fp8 == others.any_fp8 && its.by_size == others.by_size &&
       (!its.scheme || its.scheme->format == others.scheme->format))
     return absl::OkStatus();
   return Invalid("the settings give ", one, " ", its.SchemeText(), " and ", other, " ",

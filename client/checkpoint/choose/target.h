@@ -1,6 +1,8 @@
 // What a quantize's spec asks a checkpoint to hold, parsed.
 #pragma once
 
+#include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -20,10 +22,30 @@ struct Setting {
   std::optional<Scheme> scheme;
   // Some FP8: the source's if it has one, and otherwise that which suits the dialect.
   bool any_fp8 = false;
+  // That which --size chooses.
+  bool by_size = false;
 
   // As a flag gives it.
   std::string SchemeText() const;
 };
+
+// The most that the weight files may take, in one of two units. The other is zero.
+struct Size {
+  int64_t bytes = 0;
+  // For each of the source's weights.
+  double bits = 0;
+};
+
+// What --size has chosen.
+struct Chosen {
+  // By a layer's module. The others stay unquantized.
+  std::map<std::string, Scheme> schemes;
+  // Absent for a guess.
+  std::optional<double> forecast_kl;
+};
+
+// As --format takes them.
+std::string SchemeList();
 
 struct Target {
   v1::QuantizeSpec spec;
@@ -35,6 +57,9 @@ struct Target {
   Audience audience;
   // Whether the source has KV scales, which the output keeps unless the spec says otherwise.
   bool source_has_kv_scales = false;
+  std::optional<Size> size;
+  // With a size, for the layers that no setting matches. Null until something is chosen.
+  std::shared_ptr<const Chosen> chosen;
 
   // A bare name of a format that has a search takes that.
   static absl::StatusOr<Target> Parse(const v1::QuantizeSpec& spec);

@@ -7,6 +7,7 @@
 #include "base/status_macros.h"
 #include "client/checkpoint/dialects/dialect.h"
 #include "client/checkpoint/dialects/name_list.h"
+#include "kernels/names.h"
 
 namespace quantd {
 namespace {
@@ -19,21 +20,30 @@ struct Terms {
   std::string_view activation_strategy;
 };
 
-constexpr std::array<Terms, 8> kTerms = {{
+constexpr std::array<Terms, 6> kOfFloats = {{
     {FormatOf<Fp8Tensor>(), "float-quantized", "tensor", "token"},
     {FormatOf<Fp8Row>(), "float-quantized", "channel", "token"},
     {FormatOf<Fp8Block>(), "float-quantized", "block", "group"},
     {FormatOf<MxFp8>(), "mxfp8-quantized", "group", "group"},
     {FormatOf<MxFp4>(), "mxfp4-pack-quantized", "group", ""},
     {FormatOf<NvFp4>(), "nvfp4-pack-quantized", "tensor_group", ""},
-    {FormatOf<Int4By128>(), "pack-quantized", "group", ""},
-    {FormatOf<Int4By32>(), "pack-quantized", "group", ""},
 }};
 
+const std::vector<Terms>& AllTerms() {
+  static const std::vector<Terms> all = [] {
+    std::vector<Terms> terms(kOfFloats.begin(), kOfFloats.end());
+    for (const Format format : DefaultFormats()) {
+      if (format->integer) terms.push_back({format, "pack-quantized", "group", ""});
+    }
+    return terms;
+  }();
+  return all;
+}
+
 const Terms* TermsOf(Format format) {
-  const auto* found =
-      std::ranges::find(kTerms, format.index, [](const Terms& one) { return one.format.index; });
-  return found == kTerms.end() ? nullptr : found;
+  const auto found =
+      std::ranges::find(AllTerms(), format.index, [](const Terms& one) { return one.format.index; });
+  return found == AllTerms().end() ? nullptr : &*found;
 }
 
 // Loaders reject keys that they do not know, and older ones know `scale_dtype` only for MX.
@@ -66,20 +76,20 @@ absl::StatusOr<Storage> Store(Format format) {
   if (terms == nullptr) {
     return Invalid(
         "no loader reads a checkpoint in ", format->name, "; choose ",
-        absl::StrJoin(kTerms, ", ",
+        absl::StrJoin(AllTerms(), ", ",
                       [](std::string* out, const Terms& one) { out->append(one.format->name); }),
         ", or use `quantctl cast`");
   }
   Storage storage{.format = format, .scalar_shape = {1}};
   if (!terms->activation_strategy.empty()) storage.usual_inputs = Inputs::kDynamic;
-  if (format->element_bits == 4) storage.data = ".weight_packed", storage.data_type = "U8";
+  if (format->packed()) storage.data = ".weight_packed", storage.data_type = "U8";
   if (!format->float_scales()) storage.scale_type = format->has_global_scale ? "F8_E4M3" : "U8";
   if (format->has_global_scale) {
     storage.global_scale = ".weight_global_scale";
     storage.input_scale = ".input_global_scale";
     storage.global_scale_divides = true;
   }
-  // Eight codes to a word, the first lowest: the same bytes.
+  // Codes fill words with no gaps, the first lowest: the same bytes.
   if (format->integer) storage.data_type = "I32", storage.shape = ".weight_shape";
   return storage;
 }
@@ -148,9 +158,9 @@ Config Describe(const Description& description, std::map<std::string, Config>& /
 
 absl::StatusOr<Scheme> ReadScheme(const Config& group) {
   const Config& weights = Member(group, "weights");
-  const auto* terms =
-      std::ranges::find_if(kTerms, [&](const Terms& one) { return Describes(weights, one); });
-  if (terms == kTerms.end())
+  const auto terms =
+      std::ranges::find_if(AllTerms(), [&](const Terms& one) { return Describes(weights, one); });
+  if (terms == AllTerms().end())
     return Invalid("quantd does not read weights quantized as ", weights.dump(-1, ' ', true));
   const Config& inputs = Member(group, "input_activations");
   if (inputs.is_null()) return Scheme{terms->format, Inputs::kWide};

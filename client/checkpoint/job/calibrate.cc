@@ -29,6 +29,7 @@ absl::StatusOr<Report> Run(const v1::CalibrateSpec& spec, JobContext& job) {
                 absl::StrFormat("Wrote %s: %d inputs, from %s, on %s\n",
                                 Printable(spec.statistics()), Count(about["inputs"]),
                                 DescribeOrigin(about, Printable), Text(about["device"]))};
+  BeginStage(job.observer, v1::JobStage::KIND_PUBLISH);
   QD_RETURN_IF_ERROR(
       WriteCopy(calibration.statistics, *output, job.observer,
                 job.journal.Follow(*output, spec.statistics(), /*is_folder=*/false,

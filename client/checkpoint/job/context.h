@@ -24,9 +24,11 @@ class JobContext {
   // From any spec that has the flags for running a model.
   template <class Spec>
   ModelRun RunOf(const Spec& spec) const {
-    return {spec.text(),        spec.split(),   spec.subset(),
+    ModelRun run{spec.text(),        spec.split(),   spec.subset(),
             spec.column(),      spec.tokens(),  spec.trust_remote_code(),
             resources.cpu_only, resources.reach};
+    if constexpr (requires { spec.no_backward(); }) run.no_backward = spec.no_backward();
+    return run;
   }
 
   // Names all that the command writes, before it opens anything. An input that one of them would

@@ -94,7 +94,7 @@ class Reading {
 void CheckWide(Trial& trial, std::span<const size_t> quantized) {
   for (const size_t& member : quantized) {
     const Layer& layer = trial.layers[member];
-    // The record has heads as kept, and so does not tell.
+    // The record tells of these apart.
     if (layer.info.kind == Kind::kHead || layer.info.kind == Kind::kEmbedding ||
         (layer.info.float8_at_least && !trial.Is(Loader::kTransformers)))
       continue;

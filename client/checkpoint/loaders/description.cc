@@ -164,6 +164,12 @@ class LayerNames {
     Names names = lister.Finish();
     std::ranges::set_difference(SpelledOut(scheme), names.stored,
                                 std::back_inserter(names.spelled_out));
+    // No engine takes an end for a "Linear", and vLLM asks about most embeddings with no name.
+    for (const Layer& layer : layers_) {
+      if (!scheme || layer.scheme != scheme || !IsEnd(layer.info.role)) continue;
+      names.spelled_out.push_back(layer.module);
+      if (layer.info.role == Role::kEmbedding) names.spelled_out.emplace_back("Embedding");
+    }
     return names;
   }
 
@@ -193,7 +199,9 @@ class LayerNames {
     for (const Layer& layer : layers_) {
       for (const std::string& part : layer.odd_parts) lister.AddStored(part, false);
     }
-    lister.AddStored("lm_head", false);
+    if (std::ranges::none_of(
+            layers_, [](const Layer& layer) { return layer.scheme && layer.module == kUsualHead; }))
+      lister.AddStored(kUsualHead, false);
     for (const View& view : views_) {
       for (const Built& built : view.built) {
         if (built.members.empty() && built.name) lister.AddAlias(*built.name, false);
@@ -234,11 +242,14 @@ Description DescriptionOf(const Architecture& architecture, std::span<const Laye
                           names.NamesOf(std::nullopt),
                           names.NamesOf(usual),
                           std::ranges::any_of(views, &View::needs_names)};
-  for (const Layer& layer : layers) {
-    if (layer.scheme && *layer.scheme != usual &&
-        std::ranges::count(description.others, *layer.scheme, &std::pair<Scheme, Names>::first) ==
-            0)
-      description.others.emplace_back(*layer.scheme, names.NamesOf(layer.scheme));
+  // transformers takes the first group that speaks of experts for that of the routed ones.
+  for (const bool routed : {true, false}) {
+    for (const Layer& layer : layers) {
+      if (layer.routed == routed && layer.scheme && *layer.scheme != usual &&
+          std::ranges::count(description.others, *layer.scheme, &std::pair<Scheme, Names>::first) ==
+              0)
+        description.others.emplace_back(*layer.scheme, names.NamesOf(layer.scheme));
+    }
   }
   return description;
 }

@@ -86,7 +86,7 @@ class Kernels {
     if (format_->fp8() && gpu_ == kAmpere) Raise("triton", "it has no kernel for FP8 experts");
     if (format_->integer && gpu_ != kBlackwell) RequireTiles(rows_);
     // _deepseek_moe_quant_resolution gives the models with latent attention TensorRT-LLM's kernels.
-    if (format_.is<Int4By32>() && gpu_ == kBlackwell &&
+    if (format_.is<IntegerFormat<4, 32>>() && gpu_ == kBlackwell &&
         trial_.model.Setting("kv_lora_rank").is_number()) {
       Require(rows_ % (2 * kLargeTile) == 0 && columns_ % (2 * kLargeTile) == 0,
               "TensorRT-LLM needs INT4 experts in multiples of 256");

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "client/checkpoint/loaders/description.h"
 #include "client/checkpoint/loaders/kv_cache.h"
@@ -27,6 +28,19 @@ void CheckInEngine(Trial& trial, size_t index, const Scheme& scheme) {
   // CompressedTensorsW8A8MXFp8, in SGLang.
   if (trial.Is(Loader::kSglang) && scheme.format.is<MxFp8>())
     trial.Add(Effect::kRaises, "mxfp8", "it raises for mxfp8 on every NVIDIA GPU");
+  const int bits = scheme.format->element_bits;
+  // WNA16_SUPPORTED_BITS, in SGLang.
+  if (trial.Is(Loader::kSglang) && scheme.format->integer && bits != 4 && bits != 8 &&
+      !IsEnd(layer.info.role))
+    trial.Add(Effect::kRaises, "bits", "it raises for integers of other than 4 or 8 bits", cure);
+  // CompressedTensorsEmbeddingWNA16Int leaves a gap at the end of each word.
+  if (trial.Is(Loader::kVllm) && layer.info.role == Role::kEmbedding && 32 % bits != 0) {
+    const bool fits = layer.columns / (32 / bits) == layer.columns * bits / 32;
+    trial.Add(fits ? Effect::kWrongWeights : Effect::kRaises, "embedding",
+              absl::StrCat(fits ? "it looks up WRONG rows" : "it raises",
+                           ", since it takes an embedding only in 4 or 8 bits"),
+              cure);
+  }
   // It gives them Mxfp4MoEMethod, which is gpt-oss's.
   if (trial.Is(Loader::kSglang) && trial.In(kCompressedTensors) && layer.routed &&
       scheme.format.is<MxFp4>()) {
@@ -141,7 +155,7 @@ void CheckKeptExpertsInTransformers(Trial& trial) {
     return layer.routed && !layer.scheme && layer.stacks.empty() && layer.info.kind != Kind::kDraft;
   });
   const auto packed = std::ranges::find_if(trial.layers, [](const Layer& layer) {
-    return layer.scheme && layer.scheme->format->element_bits == 4;
+    return layer.scheme && layer.scheme->format->packed();
   });
   if (packed == trial.layers.end() || kept == trial.layers.end()) return;
   // It raises only as it joins a gate and an up projection.
@@ -150,7 +164,39 @@ void CheckKeptExpertsInTransformers(Trial& trial) {
   trial.Add(gateless ? Effect::kWrongWeights : Effect::kRaises, "kept experts",
             absl::StrCat(gateless ? "it loads WRONG experts with no error" : "it raises",
                          ", since ", kept->module, " is kept in an ",
-                         packed->scheme->format->integer ? "INT4" : "FP4", " checkpoint"));
+                         packed->scheme->format->integer ? "integer" : "FP4", " checkpoint"));
+}
+
+// get_experts_scheme, in integrations/compressed_tensors.py, finds one scheme for all the experts
+// that it stacks.
+void CheckMixedExpertsInTransformers(Trial& trial) {
+  if (!trial.In(kCompressedTensors) || !trial.architecture.stacks_quantized_experts()) return;
+  const Config& groups = Member(trial.declared->quantization, "config_groups");
+  const auto first_with = [&](auto matches) {
+    return std::find_if(groups.begin(), groups.end(), [&](const Config& group) {
+      const Config& targets = Member(group, "targets");
+      return std::any_of(targets.begin(), targets.end(),
+                         [&](const Config& target) { return matches(Text(target)); });
+    });
+  };
+  auto group = first_with([](const std::string& target) {
+    return target.starts_with("re:") && absl::StrContains(target, "experts");
+  });
+  if (group == groups.end())
+    group = first_with([](const std::string& target) { return !target.starts_with("re:"); });
+  if (group == groups.end()) group = groups.begin();
+  const Config alone = {{"config_groups", Config::array({*group})}};
+  const Format taken = kCompressedTensors.read(alone).value().scheme_of("").format;
+  for (size_t i = 0; i < trial.layers.size(); ++i) {
+    const Layer& layer = trial.layers[i];
+    if (!layer.routed || !layer.scheme || layer.scheme->format.index == taken.index ||
+        (layer.scheme->format->fp8() && taken->fp8()))
+      continue;
+    trial.Add(Effect::kWrongWeights, "mixed experts",
+              absl::StrCat("it reads every layer's experts as ", taken->name, ", and ", layer.module,
+                           " is ", layer.scheme->name()),
+              {&i, 1});
+  }
 }
 
 // AUTO_QUANTIZER_MAPPING, in quantizers/auto.py, lacks the dialect, so the tensors are loaded as if
@@ -158,7 +204,7 @@ void CheckKeptExpertsInTransformers(Trial& trial) {
 void CheckModelOptInTransformers(Trial& trial) {
   const Architecture& architecture = trial.architecture;
   const bool raises = std::ranges::any_of(trial.layers, [&](const Layer& layer) {
-    return layer.scheme && layer.scheme->format->element_bits == 4 &&
+    return layer.scheme && layer.scheme->format->packed() &&
            (!layer.routed ||
             (!architecture.loads_only_stacks() && !architecture.splits_from_compressed_tensors()));
   });
@@ -190,6 +236,7 @@ void CheckQuirks(Trial& trial) {
   const bool transformers = trial.Is(Loader::kTransformers);
   if (transformers && trial.In(kModelOpt)) return CheckModelOptInTransformers(trial);
   if (transformers) CheckKeptExpertsInTransformers(trial), CheckEncoderInTransformers(trial);
+  if (transformers) CheckMixedExpertsInTransformers(trial);
   if (trial.Is(Loader::kSglang)) CheckSharedExpertsInSglang(trial);
   for (size_t i = 0; i < trial.layers.size(); ++i) {
     const Layer& layer = trial.layers[i];

@@ -50,9 +50,12 @@ void CheckFault(Trial& trial, const Json& fault) {
   const auto feature = std::ranges::find_if(features, listed);
   for (size_t i = 0; i < trial.layers.size(); ++i) {
     const Layer& layer = trial.layers[i];
-    if (!layer.scheme || (feature == features.end() && !listed(layer.scheme->name()))) continue;
+    if (!layer.scheme || IsEnd(layer.info.role)) continue;
+    // The integer schemes name and store their tensors alike, and are tried by one of them.
+    const bool own = listed(layer.scheme->format->integer ? "int4-32" : layer.scheme->name());
+    if (!own && feature == features.end()) continue;
     std::string format(layer.scheme->name());
-    if (!listed(format)) format += *feature == "mixed" ? " with another scheme" : " with KV scales";
+    if (!own) format += *feature == "mixed" ? " with another scheme" : " with KV scales";
     if (fault.contains("once_kept")) {
       trial.Add(effect, evidence,
                 absl::StrCat(what, " if ", kept->module, " is kept (", evidence, ")"));
@@ -64,6 +67,25 @@ void CheckFault(Trial& trial, const Json& fault) {
                 absl::StrCat(what, " if ", layer.module, " is in ", format, " (", evidence, ")"),
                 {&i, 1});
     }
+  }
+}
+
+// `index` is that of a quantized embedding or head.
+void CheckEnd(Trial& trial, size_t index) {
+  const Layer& layer = trial.layers[index];
+  const std::string_view role = NameOf(layer.info.role);
+  const Json& seen = Member(*trial.view.ends, role);
+  const std::span cure(&index, 1);
+  if (seen.is_null() || !layer.scheme.value().format->integer) {
+    trial.Add(Effect::kUntested, role,
+              absl::StrCat("this model has not been tried in it with its ", role, " in ",
+                           layer.scheme.value().name()),
+              cure);
+  } else if (seen != "loads") {
+    trial.Add(seen == "wrong" ? Effect::kWrongWeights : Effect::kRaises, role,
+              absl::StrCat(seen == "wrong" ? "it loads WRONG weights with no error" : "it raises",
+                           " if this model's ", role, " is quantized"),
+              cure);
   }
 }
 
@@ -81,7 +103,9 @@ void CheckCoverage(Trial& trial) {
     const Scheme& scheme = *layer.scheme;
     schemes.insert(scheme.name());
     const Kind kind = layer.info.kind;
-    if (unseen.contains(i) || (kind != Kind::kLinear && kind != Kind::kGate && !layer.routed)) {
+    if (IsEnd(layer.info.role)) {
+      CheckEnd(trial, i);
+    } else if (unseen.contains(i) || (kind != Kind::kLinear && kind != Kind::kGate && !layer.routed)) {
       trial.Add(Effect::kUntested, "unseen",
                 absl::StrCat("no layer like ", layer.module, " has been tried in it, quantized"));
     }

@@ -140,6 +140,7 @@ View::View(Loader loader, const Architecture& architecture, std::span<const Laye
   untested = WhyUntested(loader, record, architecture);
   faults = &Member(record, "faults");
   kernel_faults = &Member(record, "kernel_faults");
+  ends = &Member(record, "ends");
   mixes = record.contains("mixes");
   recipes = record.contains("recipes");
   needs_names = record.contains("needs_names");

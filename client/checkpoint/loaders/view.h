@@ -60,9 +60,11 @@ struct View {
   const Json* faults;
   // The same, for what goes wrong after loading, on the generations that each names.
   const Json* kernel_faults;
+  // For "embedding" and "head", what it did with that one quantized. It may be null.
+  const Json* ends;
   // Whether it was seen to take layers of several formats in one checkpoint.
   bool mixes;
-  // Whether W4A4, INT4, the recipes and KV scales were tried in it.
+  // Whether W4A4, integers, the recipes and KV scales were tried in it.
   bool recipes;
   // Whether it finds a layer in a compressed-tensors config only by its name, and not as "Linear".
   bool needs_names;

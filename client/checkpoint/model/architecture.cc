@@ -22,8 +22,7 @@ namespace {
 constexpr std::array<std::string_view, 12> kKinds = {"linear", "gate",      "router", "head",
                                                      "tied",   "embedding", "norm",   "tower",
                                                      "draft",  "conv1d",    "stack",  "other"};
-constexpr std::array<std::string_view, 5> kRoles = {"attention", "mlp", "experts", "shared-experts",
-                                                    "other"};
+constexpr std::array<std::string_view, 7> kRoles = {"attention", "mlp", "experts", "shared-experts", "embedding", "head", "other"};
 constexpr std::array<std::string_view, 5> kLayouts = {"", "outputs-first", "inputs-first", "either",
                                                       "interleaved"};
 
@@ -141,6 +140,28 @@ bool Architecture::IsDraft(std::string_view module) const {
 }
 
 ModuleInfo Architecture::Describe(std::string_view module, const Shape& shape) const {
+  ModuleInfo info = LookUp(module, shape);
+  const int64_t width = Count(model_.Setting("hidden_size"));
+  // Other tables have a row for each position, or a token's inputs for every layer.
+  if (shape.size() == 2 && shape[0] == Count(model_.Setting("vocab_size")) && !IsNumbered(module) &&
+      (width <= 0 || shape[1] == width)) {
+    if (info.kind == Kind::kEmbedding) info.role = Role::kEmbedding;
+    if (info.kind == Kind::kHead) info.role = Role::kHead;
+  }
+  return info;
+}
+
+Tie Architecture::tie() const {
+  if (Member(model_.config, "is_encoder_decoder") == true) return Tie::kFast;
+  const Config& outer = Member(model_.config, kTieKey);
+  if ((outer.is_null() ? model_.Setting(kTieKey) : outer) == false) return Tie::kNone;
+  return class_name_.ends_with("ForCausalLM") && &model_.TextConfig() == &model_.config &&
+                 std::ranges::count(Heads(), kUsualHead) > 0
+             ? Tie::kLoose
+             : Tie::kFast;
+}
+
+ModuleInfo Architecture::LookUp(std::string_view module, const Shape& shape) const {
   if (IsDraft(module)) return {Kind::kDraft};
   const Json* row = RowOf(module);
   if (row == nullptr && !TowerOf(module).empty()) return {Kind::kTower};

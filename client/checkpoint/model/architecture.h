@@ -32,8 +32,21 @@ enum class Kind : uint8_t {
   kOther,
 };
 
-enum class Role : uint8_t { kAttention, kMlp, kExperts, kSharedExperts, kOther };
+enum class Role : uint8_t { kAttention, kMlp, kExperts, kSharedExperts, kEmbedding, kHead, kOther };
 std::string_view NameOf(Role role);
+// A model's ends are its embedding of tokens, and the head that gives each token's logit.
+inline bool IsEnd(Role role) { return role == Role::kEmbedding || role == Role::kHead; }
+
+inline constexpr char kTieKey[] = "tie_word_embeddings", kUsualHead[] = "lm_head";
+
+// Whether a model's ends share a weight.
+enum class Tie : uint8_t {
+  kNone,
+  // The config can part them, if the head is stored as `lm_head`.
+  kLoose,
+  // The model's code may count on it, or on more than the config says.
+  kFast,
+};
 
 // How a model stores a layer's E experts in two stacks, for a hidden size H and an expert's size I.
 enum class Stacking : uint8_t {
@@ -89,6 +102,7 @@ class Architecture {
   // The name of the tower that holds it. Empty if there is none, or it has no name of its own.
   std::string_view TowerOf(std::string_view module) const;
 
+  Tie tie() const;
   Stacking stacking() const { return stacking_; }
   // Whether transformers takes unquantized experts only as stacks.
   bool loads_only_stacks() const { return stacking_ != Stacking::kUnknown && !loads_apart_; }
@@ -98,12 +112,17 @@ class Architecture {
   bool splits_from_compressed_tensors() const {
     return Addition("splits_from_compressed_tensors") == true;
   }
+  // Whether transformers restores quantized experts as it loads them, to gather them into stacks.
+  bool stacks_quantized_experts() const {
+    return stacking_ != Stacking::kUnknown && loads_apart_ && !splits_from_compressed_tensors();
+  }
   // The tensor that stores the stack `holds` of the experts module `experts`.
   std::string StackName(std::string_view experts, std::string_view holds) const;
 
  private:
   void AddRows(const Json& entry);
   const Json& Addition(std::string_view key) const;
+  ModuleInfo LookUp(std::string_view module, const Shape& shape) const;
   const Json* RowOf(std::string_view module) const;
   bool IsDraft(std::string_view module) const;
 

@@ -28,9 +28,7 @@ absl::StatusOr<bool> Holds(const InFile& place, int64_t bytes, Bits magnitude) {
 
 absl::StatusOr<OutputFile> OutputFile::Create(const File& file, const Plan& plan,
                                               std::span<const Step> steps) {
-  Header header{.metadata = plan.metadata};
-  for (const Step& step : steps)
-    std::ranges::move(step.Written(), std::back_inserter(header.tensors));
+  Header header = plan.HeaderOf(steps);
   const std::string start = LayOut(header);
   if (std::ssize(start) > kMaxHeaderBytes)
     return Invalid("the output's header would be over the limit of ", kMaxHeaderBytes, " bytes");

@@ -154,6 +154,8 @@ absl::StatusOr<Job> Pipeline::Reading(const Step& step, const Cast& cast, Scales
   if (cast.kernel.calibrated) {
     QD_ASSIGN_OR_RETURN(InputStatistics statistics, Read(*quantize->statistics));
     job.statistics = std::make_shared<InputStatistics>(std::move(statistics));
+    if (const SourceTensor& rows = quantize->statistics->row_weights)
+      job.places[kRowWeights] = {InFile{&rows.shard->file, rows->offset}};
   }
   const QuantizedInput* input = step.quantized_input();
   if (input == nullptr) return job;

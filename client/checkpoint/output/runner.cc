@@ -209,7 +209,6 @@ absl::Status WriteCopy(const File& file, Output& output, Observer& observer,
     if (milestones) QD_RETURN_IF_ERROR(milestones->publish({}));
     return output.Publish(go_on).status();
   };
-  BeginStage(observer, v1::JobStage::KIND_PUBLISH);
   const absl::Status status = write();
   if (!status.ok() && !milestones) output.Abandon(/*rerun_may_help=*/false);
   return status;

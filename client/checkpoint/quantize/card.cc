@@ -38,6 +38,7 @@ std::string PublicFlags(const v1::QuantizeSpec& spec) {
   v1::QuantizeSpec shown;
   if (spec.has_format()) shown.set_format(spec.format());
   if (spec.has_recipe()) shown.set_recipe(spec.recipe());
+  if (spec.has_size()) shown.set_size(spec.size());
   if (spec.has_dialect()) shown.set_dialect(spec.dialect());
   *shown.mutable_settings() = spec.settings();
   if (spec.has_kv_cache()) shown.set_kv_cache(spec.kv_cache());
@@ -84,6 +85,24 @@ std::string Calibration(const Draft& draft, const Statistics* statistics, const 
   return "calibration on " + DescribeOrigin(statistics->Origin(), Code);
 }
 
+// Empty unless --size chose the schemes.
+std::string Choice(const Draft& draft, const Plan& plan) {
+  const std::shared_ptr<const Chosen>& chosen = draft.target.chosen;
+  if (!chosen || !chosen->forecast_kl) return "";
+  std::map<Role, std::vector<std::string>> schemes;
+  for (const auto& [key, share] : plan.roles) {
+    const std::string count = share.tensors == 1 ? "" : absl::StrCat(share.tensors, " in ");
+    if (key.second != "keep") schemes[key.first].push_back(count + Code(key.second));
+  }
+  const auto of_role = [](std::string* out, const auto& role) {
+    absl::StrAppend(out, NameOf(role.first), ": ", absl::StrJoin(role.second, ", "));
+  };
+  return absl::StrFormat(
+      " Each matrix has the scheme that leaves the least error in that size, for a forecast KL "
+      "divergence of %.3g on the calibration's text (%s).",
+      *chosen->forecast_kl, absl::StrJoin(schemes, "; ", of_role));
+}
+
 // `made` is a sentence or two on how the output was made.
 absl::StatusOr<std::string> Card(const Model& source, const Plan& plan, std::string_view made,
                                  std::vector<std::string> tags) {
@@ -125,12 +144,12 @@ absl::StatusOr<std::string> QuantizedCard(const Model& source, const Draft& draf
                                  kept ? " unquantized" : " in " + Code(scheme)));
   }
   const std::string made = absl::StrFormat(
-      "Quantized%s by quantd %s, with %s and %s.%s It holds %s%s.", Origin(source), kVersion,
+      "Quantized%s by quantd %s, with %s and %s.%s It holds %s%s.%s", Origin(source), kVersion,
       Code(PublicFlags(draft.target.spec)), Calibration(draft, statistics, plan),
       DeclaresQuantization(source) ? " Its source was quantized already, and that noise stays."
                                    : "",
       absl::StrJoin(parts, ", "),
-      draft.target.kv_cache() ? ", and scales for an FP8 KV cache" : "");
+      draft.target.kv_cache() ? ", and scales for an FP8 KV cache" : "", Choice(draft, plan));
   return Card(source, plan, made, std::move(tags));
 }
 

@@ -96,6 +96,7 @@ absl::StatusOr<Plan> PlanQuantize(const Model& model, const Target& target,
     plan.adaptations.emplace_back(
         "the config's dtype is bfloat16, which transformers and some kernels need for this format");
   }
+  if (draft.QuantizesAnEnd() && architecture.tie() == Tie::kLoose) plan.config[kTieKey] = false;
   plan.config[kQuantizationKey] = draft.declared.quantization;
   plan.other_configs = draft.files;
   plan.verdicts = decision->Verdicts();

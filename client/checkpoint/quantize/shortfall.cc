@@ -17,7 +17,7 @@ namespace {
 constexpr double kLittle = 0.5, kEnough = 0.75;
 // Those that leave a linear layer unquantized though the user did not ask for that.
 constexpr std::array kUnasked = {
-    Reason::kColumns16,      Reason::kColumns32,    Reason::kColumns128, Reason::kStackForEngines,
+    Reason::kColumns16,      Reason::kColumns32, Reason::kColumns64, Reason::kColumns128, Reason::kStackForEngines,
     Reason::kOwnDialectOnly, Reason::kUnknownStack, Reason::kForLoader,  Reason::kConv1d};
 
 struct Tally {
@@ -41,7 +41,7 @@ struct Tally {
 std::vector<v1::QuantizeSpec> Formats(const Target& target) {
   std::vector<v1::QuantizeSpec> specs(2, target.spec);
   const auto narrow_groups = [](std::string& text) {
-    RE2::Replace(&text, "(^|=)int4(:|$)", R"(\1int4-32\2)");
+    RE2::Replace(&text, R"((^|=)(int\d)(?:-64)?(:|$))", R"(\1\2-32\3)");
   };
   if (specs[1].has_format()) narrow_groups(*specs[1].mutable_format());
   for (std::string& setting : *specs[1].mutable_settings()) narrow_groups(setting);

@@ -86,9 +86,9 @@ class Describer {
     const auto& [total_rows, total_columns, row, column, rows, columns] = window;
     const auto& [layout, amax, global_scale, divides, amax_cap, rounding, normal, seed,
                  fused_options, wide, in_memory, experts, transposed_amax, amax_in_memory,
-                 seed_in_memory] = options;
+                 seed_in_memory, row_weights] = options;
     const auto& [limit, alpha, beta, epsilon, plus_one, f32_weight] = fused_options;
-    All(hadamard, transposed_amax, amax_in_memory, seed_in_memory, f32_weight);
+    All(hadamard, transposed_amax, amax_in_memory, seed_in_memory, f32_weight, row_weights);
     All(fused, layout, limit, alpha, beta, epsilon, plus_one, wide, in_memory, experts, calibrated);
     All(op, format, dtype, orientation, traffic_variant, total_rows, total_columns, row, column,
         rows, columns, amax, global_scale, divides, amax_cap, rounding, normal, seed);
@@ -115,7 +115,7 @@ class Describer {
     All(from, cast, to, global_scale, divides, fused_set, statistics);
   }
   void Add(const StatisticsInput& input) {
-    const auto& [mean_squares, low_rank, digest] = input;
+    const auto& [mean_squares, low_rank, digest, mean, row_weights] = input;
     All(digest);
   }
   void Add(const Pass& action) {

@@ -71,7 +71,7 @@ absl::StatusOr<Step> DequantizeStep(const Model& model, const std::string& modul
   if (data->shape.size() != 2)
     return Invalid("tensor ", data->name, " is ", ShapeText(data->shape), ", not a matrix");
   const Shape shape = {
-      data->shape[0], data->shape[1] * DataItemBytes(storage) * (8 / storage.format->element_bits)};
+      data->shape[0], data->shape[1] * DataItemBytes(storage) * 8 / storage.format->element_bits};
   Cast& cast =
       input.cast = {{Op::kDequantize, storage.format, dtype}, Window::Whole(shape[0], shape[1])};
   if (storage.format->has_global_scale) {
@@ -84,6 +84,8 @@ absl::StatusOr<Step> DequantizeStep(const Model& model, const std::string& modul
     cast.options = {.global_scale = value[0], .global_scale_divides = storage.global_scale_divides};
   }
   QD_RETURN_IF_ERROR(About("tensor " + data->name, cast.Check()));
+  if (cast.ExtentOf(kData).bytes() != data->bytes)
+    return Invalid("tensor ", data->name, " does not hold whole rows of ", storage.format->name);
   QD_ASSIGN_OR_RETURN(input.scale, Expect(model, ScaleName(model, module, storage),
                                           storage.format->float_scales() ? "" : storage.scale_type,
                                           StoredScaleShape(cast, storage)));

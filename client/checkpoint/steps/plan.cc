@@ -27,6 +27,22 @@ int64_t Plan::OutputBytes() const {
   return bytes;
 }
 
+int64_t Plan::FileBytes() const {
+  int64_t bytes = OutputBytes();
+  for (const std::span<const Step> file : Files()) {
+    Header header = HeaderOf(file);
+    bytes += std::ssize(LayOut(header));
+  }
+  return bytes;
+}
+
+Header Plan::HeaderOf(std::span<const Step> file) const {
+  Header header{.metadata = metadata};
+  for (const Step& step : file)
+    std::ranges::move(step.Written(), std::back_inserter(header.tensors));
+  return header;
+}
+
 std::set<const Shard*> Plan::Shards() const {
   std::set<const Shard*> shards;
   for (const Step& step : steps) {

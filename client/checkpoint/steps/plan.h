@@ -45,6 +45,8 @@ struct Plan {
 
   int64_t InputBytes() const;
   int64_t OutputBytes() const;
+  // With the files' headers.
+  int64_t FileBytes() const;
   // The --data-root values that let a private daemon read its inputs.
   std::vector<std::string> ReadOnlyRoots() const;
   // Those that the steps read.
@@ -54,6 +56,8 @@ struct Plan {
   // The steps of each output file. One is over its size only to hold one step, or neighbours that
   // are fused.
   std::vector<std::span<const Step>> Files() const;
+  // Of one of those, before it is laid out.
+  Header HeaderOf(std::span<const Step> file) const;
 };
 
 }  // namespace quantd

@@ -9,7 +9,7 @@ namespace quantd {
 namespace {
 
 constexpr int64_t kPieceBytes = 1 << 20;
-constexpr double kLargestE4m3 = 448, kLargestE2m1 = 6, kLargestInt4 = 8;
+constexpr double kLargestE4m3 = 448, kLargestE2m1 = 6;
 
 template <class Visit>
 absl::Status ForPieces(const SourceTensor& tensor, const Visit& visit) {
@@ -54,10 +54,10 @@ absl::Status ScanScales(const QuantizedInput& input, Scan& scan) {
 absl::StatusOr<Scan> Scan::Of(const QuantizedInput& input) {
   Scan scan;
   QD_RETURN_IF_ERROR(ScanScales(input, scan));
-  const bool float8 = input.cast.kernel.format->element_bits == 8;
-  const double largest_of_four = input.cast.kernel.format->integer ? kLargestInt4 : kLargestE2m1;
-  scan.bound *= float8 ? kLargestE4m3 : largest_of_four;
-  if (!float8) return scan;
+  const FormatInfo& format = input.cast.kernel.format.info();
+  const double largest_float = format.packed() ? kLargestE2m1 : kLargestE4m3;
+  scan.bound *= format.integer ? 1 << (format.element_bits - 1) : largest_float;
+  if (format.packed()) return scan;
   QD_RETURN_IF_ERROR(ForPieces(input.data, [&](const std::vector<uint8_t>& codes) {
     scan.nan_codes +=
         std::ranges::count_if(codes, [](uint8_t code) { return (code & kE4m3Nan) == kE4m3Nan; });

@@ -62,6 +62,12 @@ std::string_view TextOf(Reason reason) {
       return "columns are not a multiple of 16";
     case Reason::kColumns32:
       return "columns are not a multiple of 32";
+    case Reason::kIntegersOnly:
+      return "an embedding or a head takes only the integer schemes";
+    case Reason::kBySize:
+      return "as --size chose";
+    case Reason::kColumns64:
+      return "columns are not a multiple of 64";
     case Reason::kColumns128:
       return "columns are not a multiple of 128";
     case Reason::kSetToKeep:

@@ -32,7 +32,10 @@ enum class Reason : uint8_t {
   kNotExperts,
   kColumns16,
   kColumns32,
+  kColumns64,
   kColumns128,
+  kIntegersOnly,
+  kBySize,
   kSkipped,
   kSetToKeep,
   kAsStored,
@@ -77,6 +80,10 @@ struct StatisticsInput {
   SourceTensor mean_squares, low_rank;
   // Of their values.
   std::string digest;
+  // Of the mean squares. A daemon measures errors as if it were one.
+  double mean = 0;
+  // Set only for a cast that has `row_weights`.
+  SourceTensor row_weights;
 };
 
 struct Copy {

@@ -70,6 +70,11 @@ std::map<std::string, WideInput> Originals(const Model& originals,
     if (std::ranges::none_of(parts, [&](const Step& part) { return found.contains(part.name); }))
       parts = {Step::Copying(tensor)};
     for (const Step& part : parts) inputs[part.name] = part.As<Copy>()->from;
+    // The checkpoint may store a head that was tied to this.
+    if (const std::string head = absl::StrCat(kUsualHead, ".weight");
+        found.contains(head) && !originals.Find(head) && architecture.tie() == Tie::kLoose &&
+        InfoOf(architecture, *tensor.entry).role == Role::kEmbedding)
+      inputs[head] = {tensor};
   }
   return inputs;
 }
