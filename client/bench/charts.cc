@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_replace.h"
+#include "base/html.h"
 #include "client/bench/statistics.h"
 
 namespace quantd::bench {
@@ -105,11 +105,6 @@ struct Bounds {
 };
 
 }  // namespace
-
-std::string EscapeHtml(std::string_view text) {
-  return absl::StrReplaceAll(text,
-                             {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"\"", "&quot;"}});
-}
 
 std::string BandwidthChart(const Devices& devices) {
   // GB/s on each device, by kernel and by the logarithm of a launch's bytes.

@@ -11,8 +11,6 @@
 
 namespace quantd::bench {
 
-std::string EscapeHtml(std::string_view text);
-
 // The current devices of one model.
 using Devices = std::vector<const DeviceRun*>;
 

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "base/html.h"
 #include "client/bench/charts.h"
 #include "client/bench/findings.h"
 #include "client/bench/readings.h"
@@ -18,27 +19,14 @@ constexpr size_t kMostRowsListed = 10'000;
 // A longer table of devices starts folded.
 constexpr size_t kMostDevicesShown = 32;
 
-constexpr std::string_view kHead = R"(<!doctype html>
-<html lang="en"><meta charset="utf-8">
-<meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>quantd benchmark</title>
-<style>
-body { font: 15px/1.45 system-ui, sans-serif; color: #1c2330; background: #fff; max-width: 1100px; margin: 2em auto; padding: 0 1em }
-svg { width: 100%; font-size: 12px } svg text { fill: #4a5568 }
-table { border-collapse: collapse; width: 100% } pre { overflow-x: auto; font-size: 12px }
-th, td { text-align: left; vertical-align: top; padding: .3em .7em; border-bottom: 1px solid #e2e6ec; overflow-wrap: anywhere }
+constexpr std::string_view kStyle = R"(
 th, td:first-child { white-space: nowrap } td:nth-child(2) { min-width: 21em }
-small { display: block; color: #4a5568; font-size: 12px } summary { cursor: pointer; margin: .6em 0 }
-.key { display: inline-block; margin-right: 1.2em }
 .ok, .alone { fill: #2b6cb0 }
 .slow, .failed, .missing, .regressed { fill: #c53030; color: #c53030; font-weight: bold }
 .busy, .inconclusive, .degraded, .unswept { fill: #b7791f; color: #975a16 }
 polyline:not([stroke]) { fill: none; stroke: #2b6cb0; stroke-width: 1.5 }
 svg polyline.faint { stroke-opacity: .06 } svg polyline.marked { stroke: #c53030; stroke-width: 2 }
 .spark { width: 120px; height: 28px; background: #f4f6f9 }
-</style>
-<h1>quantd benchmark</h1>
 )";
 
 std::string Small(std::string_view text) {
@@ -134,7 +122,7 @@ std::string AsHtml(const Results& results, const Timeline& timeline) {
   }
   const std::string started = results.runs.empty() ? "" : results.runs.back().started;
   std::string html =
-      absl::StrCat(kHead, "<p><b>", EscapeHtml(Summary(results)), "</b>",
+      absl::StrCat(PageHead("quantd benchmark", kStyle), "<p><b>", EscapeHtml(Summary(results)), "</b>",
                    Small(started.empty() ? "" : "The last run started at " + started), "</p>\n",
                    FindingsTable(results, timeline));
   for (const auto& [model, devices] : models) {

@@ -32,19 +32,6 @@ absl::Status NothingToQuantize(const Model& model, const Target& target, const C
                          TextOf(ReasonOf(largest->outcome).value_or(Reason::kAsStored))));
 }
 
-// Quantized layers that are set to `keep` pass through in their own format, unless that costs a
-// loader. Within a dialect, so do those that --skip names.
-Draft FirstDraft(const Model& model, const Target& target, const Chooser& chooser,
-                 const Advisor& advisor) {
-  Draft draft = chooser.Choose(target);
-  if (!DeclaresQuantization(model)) return draft;
-  std::vector<Reason> passing = {Reason::kSetToKeep};
-  if (ReadDeclared(model)->dialect == target.dialect) passing.push_back(Reason::kSkipped);
-  if (std::ranges::find_first_of(draft.obstacles, passing) == draft.obstacles.end()) return draft;
-  Draft with_passes = chooser.Choose(target, passing);
-  return advisor.NoWorse(with_passes, draft) ? with_passes : draft;
-}
-
 // Empty if no layer has fp8-row in place of fp8-block.
 std::string DescribeByRow(const Draft& draft, const Chooser& chooser) {
   int64_t bytes = 0;
@@ -65,6 +52,16 @@ std::string DescribeByRow(const Draft& draft, const Chooser& chooser) {
 
 }  // namespace
 
+Draft FirstDraft(const Model& model, const Target& target, const Chooser& chooser) {
+  Draft draft = chooser.Choose(target);
+  if (!DeclaresQuantization(model)) return draft;
+  std::vector<Reason> passing = {Reason::kSetToKeep};
+  if (ReadDeclared(model)->dialect == target.dialect) passing.push_back(Reason::kSkipped);
+  if (std::ranges::find_first_of(draft.obstacles, passing) == draft.obstacles.end()) return draft;
+  Draft with_passes = chooser.Choose(target, passing);
+  return Advisor(chooser, target).NoWorse(with_passes, draft) ? with_passes : draft;
+}
+
 absl::StatusOr<std::unique_ptr<Decision>> Decision::Make(const Model& model,
                                                          const Architecture& architecture,
                                                          const Target& target,
@@ -79,7 +76,7 @@ absl::StatusOr<std::unique_ptr<Decision>> Decision::Make(const Model& model,
   const Chooser& chooser = self->chooser_;
   QD_RETURN_IF_ERROR(chooser.CheckSettings(target));
   const Advisor advisor(chooser, target);
-  self->draft_ = FirstDraft(model, target, chooser, advisor);
+  self->draft_ = FirstDraft(model, target, chooser);
   if (!self->draft_.CastsAny()) return NothingToQuantize(model, target, self->choices());
   QD_RETURN_IF_ERROR(chooser.CheckSettingsApply(self->draft_));
   if (target.kv_cache() && CachingModules(model, self->draft_.layers).empty())

@@ -11,6 +11,10 @@
 
 namespace quantd {
 
+// The draft before it is adapted. Quantized layers that are set to `keep` pass through in their own
+// format, unless that costs a loader. Within a dialect, so do those that --skip names.
+Draft FirstDraft(const Model& model, const Target& target, const Chooser& chooser);
+
 class Decision {
  public:
   // The arguments are those of Survey::Of.

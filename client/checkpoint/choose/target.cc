@@ -94,7 +94,7 @@ absl::Status AddSize(Target& target) {
   if (target.dialect != &kCompressedTensors)
     return Invalid("--size writes only the compressed-tensors dialect");
   target.usual.by_size = true;
-  Size& size = target.size.emplace();
+  SizeLimit& size = target.size.emplace();
   if (RE2::FullMatch(text, R"((?i)\s*(\d{1,4}(?:\.\d+)?)\s*(?:bits?|bpw)\s*)", &size.bits) &&
       size.bits > 0)
     return absl::OkStatus();

@@ -30,7 +30,7 @@ struct Setting {
 };
 
 // The most that the weight files may take, in one of two units. The other is zero.
-struct Size {
+struct SizeLimit {
   int64_t bytes = 0;
   // For each of the source's weights.
   double bits = 0;
@@ -57,7 +57,7 @@ struct Target {
   Audience audience;
   // Whether the source has KV scales, which the output keeps unless the spec says otherwise.
   bool source_has_kv_scales = false;
-  std::optional<Size> size;
+  std::optional<SizeLimit> size;
   // With a size, for the layers that no setting matches. Null until something is chosen.
   std::shared_ptr<const Chosen> chosen;
 

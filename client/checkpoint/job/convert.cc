@@ -13,6 +13,7 @@
 #include "client/checkpoint/job/commands.h"
 #include "client/checkpoint/job/job_statistics.h"
 #include "client/checkpoint/job/journal.h"
+#include "client/checkpoint/job/sizing.h"
 #include "client/checkpoint/job/summary.h"
 #include "client/checkpoint/quantize/card.h"
 #include "client/checkpoint/quantize/planner.h"
@@ -52,7 +53,11 @@ class Conversion {
         summary_{.destination = spec.destination()} {
     if constexpr (requires { spec.shard(); })
       shard_ = spec.shard(), file_size_ = spec.max_file_bytes();
-    if constexpr (requires { spec.report(); }) report_ = spec.report(), text_ = spec.text();
+    if constexpr (requires { spec.report(); }) {
+      report_ = spec.report(), text_ = spec.text(), errors_ = spec.errors();
+      writes_errors_ = Sizing::WritesErrors(spec);
+      source_.headers_only &= !writes_errors_;
+    }
   }
 
   // `is_folder` is what the output will be, if the source is a model on the Hub.
@@ -64,7 +69,7 @@ class Conversion {
       QD_ASSIGN_OR_RETURN(max_file_bytes_, ParseSize("--max-file-bytes", file_size_));
     }
     QD_RETURN_IF_ERROR(
-        job_.WillWrite({{"the output", summary_.destination}, {"--report", report_}}));
+        job_.WillWrite({{"the output", summary_.destination}, {"--report", report_}, {"--errors", writes_errors_ ? errors_ : ""}}));
     if (!report_.empty()) QD_RETURN_IF_ERROR(CheckReportPath(report_));
     source_.before_fetch = [&]() -> absl::Status {
       QD_RETURN_IF_ERROR(job_.resources.check_daemons());
@@ -73,7 +78,7 @@ class Conversion {
     };
     source_.weights_only = !is_folder;
     QD_ASSIGN_OR_RETURN(model_, job_.OpenModel(source_));
-    job_.LeaveOutInputs({{"--text", text_}}, model_);
+    job_.LeaveOutInputs({{"--text", text_}, {"--errors", errors_}}, model_);
     summary_.source = &model_;
     BeginStage(job_.observer, v1::JobStage::KIND_CHECK);
     return &model_;
@@ -138,12 +143,14 @@ class Conversion {
     // The run that published the output has written the whole report.
     const bool reported = summary_.written && summary_.written->complete &&
                           !summary_.written->published && summary_.part;
-    if (!report_.empty() && !reported) report.status = WriteNamedFile(report_, report.json);
+    if (!report_.empty() && !reported) report.status = WriteReport(report_, report);
     return report;
   }
 
   Summary& summary() { return summary_; }
   Output& output() { return *output_; }
+  int64_t max_file_bytes() const { return max_file_bytes_; }
+  bool writes_errors() const { return writes_errors_; }
 
  private:
   absl::Status CheckOutput(const Manifest& outline, bool is_folder) {
@@ -155,7 +162,8 @@ class Conversion {
   JobContext& job_;
   JobContext::Source source_;
   const bool overwrite_, dry_run_;
-  std::string shard_, file_size_, report_, text_;
+  std::string shard_, file_size_, report_, text_, errors_;
+  bool writes_errors_ = false;
   int64_t max_file_bytes_ = 0;
   Model model_;
   std::unique_ptr<Output> output_;
@@ -202,6 +210,43 @@ absl::StatusOr<Report> CalibrateAndFinish(const v1::QuantizeSpec& spec, const Mo
   return report;
 }
 
+absl::StatusOr<Report> FitAndFinish(const v1::QuantizeSpec& spec, const Model& model, Target target,
+                                    Conversion& conversion, const JobContext& job) {
+  QD_ASSIGN_OR_RETURN(Sizing sizing, Sizing::Open(spec, model, job, conversion.writes_errors()));
+  const auto plan_to_fit = [&](bool headers_only) -> absl::StatusOr<Plan> {
+    QD_ASSIGN_OR_RETURN(Fit fit,
+                        FitToSize(model, target, sizing.table(), conversion.max_file_bytes()));
+    target.chosen = fit.chosen;
+    QD_ASSIGN_OR_RETURN(
+        Plan plan,
+        PlanQuantize(model, target,
+                     {.statistics = sizing.statistics(), .headers_only = headers_only}));
+    plan.max_file_bytes = conversion.max_file_bytes();
+    if (plan.FileBytes() > fit.limit)
+      return absl::InternalError("the plan has grown past --size since its schemes were chosen");
+    plan.warnings.insert(plan.warnings.end(), fit.warnings.begin(), fit.warnings.end());
+    conversion.summary().fit = std::move(fit);
+    conversion.summary().calibration = sizing.origin();
+    return plan;
+  };
+  // The first plan refuses a size or a destination before any work, and may be a guess.
+  QD_ASSIGN_OR_RETURN(Plan plan, plan_to_fit(/*headers_only=*/true));
+  const bool is_last = spec.dry_run() && !conversion.writes_errors();
+  if (!is_last) plan.warnings.clear();
+  QD_RETURN_IF_ERROR(conversion.Check(std::move(plan)));
+  if (is_last) return conversion.Finish();
+  const auto finish = [&]() -> absl::StatusOr<Report> {
+    QD_RETURN_IF_ERROR(sizing.Complete(conversion.output()));
+    BeginStage(job.observer, v1::JobStage::KIND_PLAN);
+    QD_ASSIGN_OR_RETURN(Plan last, plan_to_fit(spec.dry_run()));
+    conversion.Take(std::move(last));
+    return conversion.Finish();
+  };
+  absl::StatusOr<Report> report = finish();
+  if (IsSourceFault(report.status()) && !spec.dry_run()) conversion.output().DropStatistics();
+  return report;
+}
+
 }  // namespace
 
 absl::StatusOr<Report> Run(const v1::QuantizeSpec& spec, JobContext& job) {
@@ -212,10 +257,10 @@ absl::StatusOr<Report> Run(const v1::QuantizeSpec& spec, JobContext& job) {
   Summary& summary = conversion.summary();
   summary.target = &target;
   QD_RETURN_IF_ERROR(job.WillReadText(job.RunOf(spec)));
+  if (target.size) return FitAndFinish(spec, *model, target, conversion, job);
   std::optional<Statistics> statistics;
   if (spec.has_statistics()) {
-    QD_ASSIGN_OR_RETURN(Model file, job.OpenModel({"the statistics", spec.statistics()}));
-    QD_ASSIGN_OR_RETURN(statistics, Statistics::Open(std::move(file), *model));
+    QD_ASSIGN_OR_RETURN(statistics, OpenStatistics(spec.statistics(), *model, job));
     summary.calibration = statistics->Origin();
     if (statistics->version() == 1)
       job.observer.OnWarning(spec.statistics() +

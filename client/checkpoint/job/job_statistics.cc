@@ -90,23 +90,39 @@ absl::StatusOr<Statistics> Reopen(const Output& output, const std::string& key, 
 
 }  // namespace
 
+absl::StatusOr<Statistics> OpenStatistics(const std::string& path, const Model& model,
+                                          const JobContext& job) {
+  QD_ASSIGN_OR_RETURN(Model file, job.OpenModel({"the statistics", path}));
+  return Statistics::Open(std::move(file), model);
+}
+
 absl::StatusOr<Gathered> GatherStatistics(const v1::QuantizeSpec& spec, const Model& model,
                                           Output& output, const JobContext& job) {
   QD_RETURN_IF_ERROR(job.resources.check_daemons());
-  QD_RETURN_IF_ERROR(output.CheckIdle());
   const ModelRun run = job.RunOf(spec);
   QD_ASSIGN_OR_RETURN(const std::string key, KeyOf(run, model));
-  absl::StatusOr<Statistics> kept = Reopen(output, key, model, job.observer);
-  if (kept.ok()) return Gathered{*std::move(kept), /*resumed=*/true};
-  if (absl::IsUnavailable(kept.status())) return kept.status();
-  QD_RETURN_IF_ERROR(output.CheckUnclaimed());
+  if (!spec.dry_run()) {
+    QD_RETURN_IF_ERROR(output.CheckIdle());
+    absl::StatusOr<Statistics> kept = Reopen(output, key, model, job.observer);
+    if (kept.ok()) return Gathered{*std::move(kept), /*resumed=*/true};
+    if (absl::IsUnavailable(kept.status())) return kept.status();
+    QD_RETURN_IF_ERROR(output.CheckUnclaimed());
+  }
   QD_ASSIGN_OR_RETURN(Calibration calibration, Calibrate(run, model, job.observer, key));
   QD_ASSIGN_OR_RETURN(Model file, Model::Of(std::move(calibration.statistics)));
-  const File& bytes = file.shards[0]->file;
   QD_ASSIGN_OR_RETURN(Statistics statistics, Statistics::Open(std::move(file), model));
-  QD_RETURN_IF_ERROR(job.journal.WillKeepStatistics(spec.destination()));
-  QD_RETURN_IF_ERROR(output.KeepStatistics(bytes, [&] { return GoOn(job.observer); }));
+  if (!spec.dry_run()) {
+    QD_RETURN_IF_ERROR(job.journal.WillKeepStatistics(spec.destination()));
+    QD_RETURN_IF_ERROR(
+        output.KeepStatistics(statistics.file().file, [&] { return GoOn(job.observer); }));
+  }
   return Gathered{std::move(statistics)};
+}
+
+absl::StatusOr<bool> AreOfRun(const Statistics& statistics, const ModelRun& run,
+                              const Model& model) {
+  QD_ASSIGN_OR_RETURN(const std::string key, KeyOf(run, model));
+  return statistics.job() == key;
 }
 
 WeightsCheck::WeightsCheck(const Statistics& statistics, const Model& model, const Plan& plan,

@@ -19,9 +19,16 @@ struct Gathered {
   bool resumed = false;
 };
 
-// For --calibrate. They stay with the output until that is published.
+// Those in a file that the spec names. Only the model's headers are checked against them.
+absl::StatusOr<Statistics> OpenStatistics(const std::string& path, const Model& model,
+                                          const JobContext& job);
+
+// Runs the model. Unless it is a dry run, they stay with the output until that is published.
 absl::StatusOr<Gathered> GatherStatistics(const v1::QuantizeSpec& spec, const Model& model,
                                           Output& output, const JobContext& job);
+
+// Whether GatherStatistics would give these again, if the weights are theirs.
+absl::StatusOr<bool> AreOfRun(const Statistics& statistics, const ModelRun& run, const Model& model);
 
 // Reads a model to see that some statistics are its own, while the job gets its daemons ready. A
 // part of a job reads only what its own files are made of. The arguments must outlive this.

@@ -108,7 +108,7 @@ absl::StatusOr<std::optional<Report>> Journal::Recover(const JobContext& job) co
   if (const std::string file = Text(Member(publishing, "report_file")); !file.empty()) {
     QD_RETURN_IF_ERROR(job.resources.reach.CheckWrite(file));
     RemoveUnfinishedReplacements(file);
-    report.status = WriteNamedFile(file, report.json);
+    report.status = WriteReport(file, report);
   }
   return report;
 }

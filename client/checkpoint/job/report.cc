@@ -3,11 +3,20 @@
 #include <algorithm>
 #include <cmath>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/printable.h"
+#include "client/checkpoint/job/page.h"
 
 namespace quantd {
+
+absl::Status WriteReport(const std::string& path, const Report& report) {
+  const bool is_page =
+      absl::EndsWithIgnoreCase(path, ".html") || absl::EndsWithIgnoreCase(path, ".htm");
+  return WriteNamedFile(path, is_page ? PageOf(ParseJsonObject(report.json).value_or(Json()))
+                                      : report.json);
+}
 
 std::string DescribeError(const Plan& plan, const std::vector<CastError>& errors) {
   CastError total;

@@ -21,6 +21,9 @@ struct Report {
   absl::Status status;
 };
 
+// For --report: the JSON, or a page if the name ends in .html.
+absl::Status WriteReport(const std::string& path, const Report& report);
+
 // A line with the overall error and the worst tensor's. Empty if nothing was lost.
 std::string DescribeError(const Plan& plan, const std::vector<CastError>& errors);
 Config ErrorAsJson(const CastError& error);

@@ -76,6 +76,45 @@ std::string TallyRoles(const Plan& plan) {
   return text;
 }
 
+std::string DescribeFit(const Fit& fit, bool with_curve) {
+  const std::optional<double>& forecast = fit.chosen->forecast_kl;
+  std::string text = absl::StrFormat(
+      "Size:   %d bytes of weight files, of the %d allowed; %.2f bits for each weight; %s\n",
+      fit.bytes, fit.limit, fit.BitsIn(fit.bytes),
+      forecast ? absl::StrFormat("forecast KL divergence %.3g", *forecast)
+               : "the schemes are a guess, and --errors FILE would measure them");
+  if (!with_curve || !forecast) return text;
+  text += "Curve:   bits       size  forecast KL\n";
+  for (const Cost& point : fit.curve) {
+    absl::StrAppendFormat(&text, "        %5.2f %10s  %.3g\n", fit.BitsIn(point.bytes),
+                          Size(point.bytes), point.error);
+  }
+  return text;
+}
+
+Config FitAsJson(const Fit& fit) {
+  const std::optional<double>& forecast = fit.chosen->forecast_kl;
+  Config json = {{"limit_bytes", fit.limit},
+                 {"bytes", fit.bytes},
+                 {"bits", fit.BitsIn(fit.bytes)},
+                 {"weights", fit.weights},
+                 {"smallest_bytes", fit.curve[0].bytes}};
+  for (const Fit::OfLayer& layer : fit.layers) {
+    Config& row = json["layers"].emplace_back(Config{{"module", layer.module},
+                                                     {"role", NameOf(layer.role)},
+                                                     {"scheme", layer.scheme},
+                                                     {"bytes", layer.cost.bytes}});
+    if (forecast) row["forecast_kl"] = layer.cost.error;
+  }
+  if (!forecast) return json;
+  json["forecast_kl"] = *forecast;
+  for (const Cost& point : fit.curve) {
+    json["curve"].push_back(
+        {{"bytes", point.bytes}, {"bits", fit.BitsIn(point.bytes)}, {"forecast_kl", point.error}});
+  }
+  return json;
+}
+
 Config TargetAsJson(const Target& target, const Plan& plan) {
   Config json = {{"dialect", target.dialect->name},
                  {"format", target.usual.SchemeText()},
@@ -131,7 +170,8 @@ std::string Summary::AsText() const {
   absl::StrAppendFormat(&text, "%s %s: %s from %s, in %d %s\n%s", written ? "Wrote" : "Would write",
                         destination, Size(plan.OutputBytes()), Size(plan.InputBytes()), files,
                         files == 1 ? "file" : "files", TallyFates(plan));
-  text += TallyRoles(plan) + DescribeVerdicts(plan);
+  absl::StrAppend(&text, TallyRoles(plan), fit ? DescribeFit(*fit, !written) : "",
+ DescribeVerdicts(plan));
   if (!copied.empty())
     absl::StrAppend(&text, "Copied: ", Printable(absl::StrJoin(copied, ", ")), "\n");
   if (const auto& hub = source->hub)
@@ -170,6 +210,7 @@ std::string Summary::AsJson() const {
   if (const auto& hub = source->hub) json["source"] = {{"id", hub->id}, {"commit", hub->commit}};
   if (!calibration.is_null()) json["calibration"] = calibration;
   if (target != nullptr) json.update(TargetAsJson(*target, plan));
+  if (fit) json["size"] = FitAsJson(*fit);
   if (!plan.verdicts.empty())
     json.update({{"loaders", quantd::AsJson(plan.verdicts)}, {"adaptations", plan.adaptations}});
   if (written) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "client/checkpoint/choose/target.h"
+#include "client/checkpoint/fit/fit.h"
 #include "client/checkpoint/output/runner.h"
 
 namespace quantd {
@@ -21,6 +22,8 @@ struct Summary {
   std::optional<JobPart> part;
   // What the statistics were gathered on. Null if there are none.
   Json calibration;
+  // Absent unless it is a quantize to a size.
+  std::optional<Fit> fit;
   // Absent in a dry run.
   std::optional<Written> written;
   double seconds = 0;

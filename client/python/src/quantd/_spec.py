@@ -45,7 +45,7 @@ def _set(command: Message, field: Any, value: object) -> None:
     name = field.name
     if name == "settings" and isinstance(value, Mapping):
         value = [f"{as_text(name, key)}={as_text(name, one)}" for key, one in value.items()]
-    if name == "max_file_bytes" and not isinstance(value, str):
+    if name in ("max_file_bytes", "size") and not isinstance(value, str):
         value = str(_as_number(name, value, int))
     if hasattr(getattr(command, name), "extend"):
         getattr(command, name).extend(as_texts(name, value))

@@ -10,7 +10,7 @@ import torch
 
 from quantd._errors import Error, InvalidArgumentError
 from quantd._model import backward, lockstep, scratch
-from quantd._model.data import sample
+from quantd._model.data import default, sample
 from quantd._model.forward import Batch, CannotRun, batches_of, tokens_in
 from quantd._model.gather import Gatherer, InputsDiffer
 from quantd._model.layered import LayeredModel, device_for, name_of
@@ -76,12 +76,13 @@ def run(request: Request) -> dict[str, Any]:
     if request.text:
         data = sample.of_data(request, model, count, _WINDOW)
     else:
-        data = sample.of_random_ids(model, count, _WINDOW, seed=0)
+        data = default.of_own_text(request, model, count, _WINDOW)
     if data.is_all and data.tokens < count:
         say(warning=f"{request.text} has only {data.tokens} of the {count} tokens")
     batches = batches_of(model, data.sequences, _TOKENS_OF_A_BATCH[device.type])
     step = sampling_step(data.tokens, data.window)
-    work, some = Path(request.work), [] if request.no_backward else _for_backward(data.sequences)
+    work = Path(request.work)
+    some = [] if request.no_backward else _for_backward(data.sequences[: data.of_text])
     backward_tokens = sum(map(tokens_in, some))
     midway = data.tokens / (data.tokens + _BACKWARD_COST * backward_tokens)
     progress = _between(0, midway)

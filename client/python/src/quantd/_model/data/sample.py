@@ -41,6 +41,8 @@ class Sample:
     facts: dict[str, Any] = field(default_factory=dict)
     # Whether the set has no more.
     is_all: bool = False
+    # How many of the first sequences are text, where random ids follow.
+    of_text: int | None = None
 
     @property
     def tokens(self) -> int:
@@ -67,7 +69,7 @@ def of_random_ids(model: LayeredModel, count: int, window: int, seed: int) -> Sa
     ends = {0: getattr(config, "bos_token_id", None)}
     if model.config.is_encoder_decoder:
         ends[-1] = getattr(config, "eos_token_id", None)
-    for row, (place, token) in itertools.product(rows, ends.items()):
+    for row, (place, token) in itertools.product(rows if count else (), ends.items()):
         if isinstance(token, int) and 0 <= token < size:
             row[place] = token
     return Sample([{"input_ids": row[None]} for row in rows], window, "random ids", {"seed": seed})
@@ -145,7 +147,7 @@ def _account(chosen: list[Drawn], unusable: list[str], is_all: bool) -> None:
         )
 
 
-def _check_ids(model: LayeredModel, sequences: list[Batch]) -> None:
+def check_ids(model: LayeredModel, sequences: list[Batch]) -> None:
     tables = (one for one in model.model.modules() if isinstance(one, torch.nn.Embedding))
     size = max((table.num_embeddings for table in tables), default=math.inf)
     # Some models' ids for images lie past their embeddings.
@@ -206,7 +208,7 @@ def of_data(
     chosen = [one.encoded.inputs for one in drawn]
     if sum(map(tokens_in, chosen)) < 2:
         raise InvalidArgumentError(f"{request.text} has too little text")
-    _check_ids(model, chosen)
+    check_ids(model, chosen)
     facts = source.facts | {"columns": list(reader.columns), "records": reader.records}
     facts |= {"seed": _SEED, "with_images": sum(map(has_media, chosen))}
     is_local = os.path.exists(request.text)

@@ -1,0 +1,13 @@
+// A quantize's report as a web page.
+#pragma once
+
+#include <string>
+
+#include "base/json.h"
+
+namespace quantd {
+
+// `report` is what --json prints.
+std::string PageOf(const Json& report);
+
+}  // namespace quantd
