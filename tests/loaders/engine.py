@@ -3,7 +3,7 @@
 import torch
 from safetensors.torch import load_file
 
-from tests.support.models import E2M1
+from tests.support.models import E2M1, integers_in
 
 _INPUT_SCALES, _KV_SCALES = ("input_scale", "input_global_scale"), ("k_scale", "v_scale")
 _NO_WEIGHTS = (
@@ -28,7 +28,7 @@ def tensors_of(folder):
 
 
 class Engine:
-    """A subclass gives `build`, and the classes `Linear`, `Experts` and `Quantization`."""
+    """A subclass gives `build`, `head_of`, and the classes `Linear`, `Experts`, `Quantization`."""
 
     def fill(self, model, tensors):
         """Whatever the engine then fails to write is NaN, or decodes to nonsense."""
@@ -55,22 +55,23 @@ class Engine:
         """The names of its weights, less any suffix."""
         if isinstance(module, self.Experts):
             return ["w13_weight", "w2_weight"]
-        return ["weight"] if isinstance(module, self.Linear) else []
+        is_packed = "weight_packed" in module._parameters
+        return ["weight"] if is_packed or isinstance(module, self.Linear) else []
 
-    def weights(self, folder, **place):
-        """Every parameter as the engine would compute with it."""
+    def weights(self, folder, ends=False, **place):
+        """Every parameter as the engine would compute with it. `ends` adds what gives the logits."""
         tensors = tensors_of(folder)
         model = self.fill(self.build(folder, **place), tensors)
-        found = {}
-        stored = {ends: _values(tensors, ends) for ends in (_INPUT_SCALES, _KV_SCALES)}
-        for name, module in model.named_modules():
+        found, head = {}, [("its head", self.head_of(model))] if ends else []
+        stored = {endings: _values(tensors, endings) for endings in (_INPUT_SCALES, _KV_SCALES)}
+        for name, module in [*model.named_modules(), *head]:
             own = {k: v.data for k, v in module.named_parameters(recurse=False) if not v.is_meta}
             # Draft layers have none.
-            for ends, values in stored.items() if not place.get("draft") else ():
+            for endings, values in stored.items() if not place.get("draft") else ():
                 for key, scale in own.items():
                     if (
                         values
-                        and key.endswith(ends)
+                        and key.endswith(endings)
                         and not set(scale.flatten().tolist()) <= values
                     ):
                         found[f"{name}.{key}{UNFILLED}"] = scale
@@ -78,7 +79,7 @@ class Engine:
                 parts = {k.removeprefix(stem): own.pop(k) for k in list(own) if k.startswith(stem)}
                 own |= {stem + k: parts.pop(k) for k in list(parts) if "bias" in k}
                 if parts:
-                    own[stem] = _decode(parts, _block_size(module), _is_transposed(module, stem))
+                    own[stem] = _decode(parts, module, _is_transposed(module, stem))
             if "w13_weight" in own and getattr(module.quant_method, _UP_FIRST, False):
                 own["w13_weight"] = own["w13_weight"].roll(own["w13_weight"].shape[1] // 2, 1)
             own |= self.copies(module)
@@ -94,19 +95,20 @@ def _is_transposed(module, stem):
     return getattr(getattr(module, f"{stem}_packed", None), "is_transposed", False)
 
 
-def _block_size(module):
+def _setting(module, name):
     holders = (module, getattr(module, "scheme", None), module.quant_method)
-    return next(filter(None, (getattr(one, "weight_block_size", None) for one in holders)), None)
+    return next(filter(None, (getattr(one, name, None) for one in holders)), None)
 
 
-def _decode(parts, block, transposed):
+def _decode(parts, module, transposed):
+    block = _setting(module, "weight_block_size")
     if transposed:
         parts = {name: parts[name].mT for name in ("_packed", "_scale")}
     values = parts.get("_packed", parts.get(""))
     if values.dtype == torch.int32:
-        values = (
-            torch.stack([values >> shift & 15 for shift in range(0, 32, 4)], -1).flatten(-2) - 8
-        )
+        # SGLang's schemes say only how many codes fill a word.
+        bits = _setting(module, "num_bits") or 32 // (_setting(module, "pack_factor") or 8)
+        values = integers_in(values, bits)
     elif values.element_size() > 1:
         return values
     elif values.dtype == torch.uint8:

@@ -94,6 +94,10 @@ class Loader(Engine):
             if torch.is_tensor(one)
         }
 
+    def head_of(self, model):
+        """Its forward pass chooses, and needs a GPU. A model with no `lm_head` is not tried."""
+        return model.lm_head
+
     def split_of(self, module):
         """Which of its sides the ranks share out."""
         if isinstance(module, linear.RowParallelLinear):

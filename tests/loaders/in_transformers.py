@@ -18,7 +18,7 @@ class Loader:
         (architecture,) = json.loads((folder / "config.json").read_text())["architectures"]
         return getattr(transformers, architecture).from_pretrained(folder, output_loading_info=True)
 
-    def weights(self, folder):
+    def weights(self, folder, ends=False):
         model, problems = self.load(folder)
         # The weights are decompressed on the first forward pass.
         inputs = _inputs(model)

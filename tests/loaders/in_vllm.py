@@ -4,7 +4,7 @@ import importlib
 import os
 import pkgutil
 import sys
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import torch
 
@@ -20,10 +20,14 @@ from vllm.distributed import parallel_state
 from vllm.model_executor.layers import fused_moe, linear
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.oracle import fp8, int_wna16, mxfp4, nvfp4, unquantized
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
 from vllm.model_executor.layers.quantization.compressed_tensors import (
     compressed_tensors,
     compressed_tensors_moe,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_embedding import (
+    CompressedTensorsEmbeddingWNA16Int,
 )
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import registry
@@ -138,6 +142,18 @@ class Loader(Engine):
             model = config.speculative_config.draft_model_config
         with set_default_torch_dtype(torch.bfloat16), set_current_vllm_config(config):
             return initialize_model(config, model_config=model)
+
+    def head_of(self, model):
+        def take(_self, head, *_, **__):
+            if isinstance(head.quant_method, CompressedTensorsEmbeddingWNA16Int):
+                head.quant_method.apply(head)
+            heads.append(head)
+            return torch.zeros(1, head.org_vocab_size)
+
+        heads = []
+        with patch.object(LogitsProcessor, "forward", take):
+            model.compute_logits(torch.zeros(1, 1))
+        return heads[0]
 
     def split_of(self, module):
         """Which of its sides the ranks share out."""

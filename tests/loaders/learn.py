@@ -6,6 +6,7 @@ quantctl must have been built with a record that has no faults yet. record.cc re
 from tests.loaders.trial import (
     BESIDE_W4A4,
     EIGHT_BITS,
+    ENDS,
     FOUR_BITS,
     INT4,
     KV_CACHE,
@@ -116,6 +117,14 @@ class Learner:
             sound = self.settle(Case(target), [target])
             if sound and target in MIXED:
                 self._learn_ranks(sound[0], [target])
+
+    def ends(self):
+        """What it does with a quantized embedding, and with a head. Empty if that cannot be told."""
+        trial = self.trial
+        if not trial.takes(ends=True) or trial.run(Case(INT4[0], promised=False)).effect != "loads":
+            return {}
+        effects = {one.split()[0]: trial.run(Case(one, promised=False)).effect for one in ENDS}
+        return {role: effect for role, effect in effects.items() if effect != "declined"}
 
     def mixes(self):
         """Whether it takes NVFP4 and FP8 in one checkpoint."""

@@ -7,7 +7,7 @@ from tests.loaders.keys import config_of
 from tests.loaders.learn import Learner, merged
 from tests.loaders.models import has_odd_sizes
 from tests.loaders.trace import trace
-from tests.loaders.trial import EIGHT_BITS, FOUR_BITS, RECIPES, Case
+from tests.loaders.trial import EIGHT_BITS, ENDS, FOUR_BITS, OTHER_WIDTHS, RECIPES, Case
 
 
 def trace_layers(trials, _):
@@ -43,8 +43,17 @@ def learn_faults(trials, record):
     return {key: value for key, value in record.items() if value}
 
 
+def learn_ends(trials, record):
+    """The worst that any form gives."""
+    found = [Learner(trial).ends() for trial in trials if not has_odd_sizes(trial.folder)]
+    worst = sorted((one for ends in found for one in ends.items()), key=lambda one: one[1])
+    record = record | {"ends": dict(sorted(dict(worst).items()))}
+    return {key: value for key, value in record.items() if value != {}}
+
+
 def _targets_of(trial):
-    return [*trial.targets, *RECIPES, "experts compressed-tensors", "experts modelopt"]
+    more = *OTHER_WIDTHS, *ENDS, "experts compressed-tensors", "experts modelopt"
+    return [*trial.targets, *RECIPES, *more]
 
 
 def cases_of(trial):
@@ -80,6 +89,16 @@ def _rows(trials, cases):
 
 def check_verdicts(trials, _):
     return _rows(trials, cases_of)
+
+
+def check_integers(trials, _):
+    """The part of `check_verdicts` that has integers of other than four bits."""
+
+    def cases(trial):
+        for target in (*OTHER_WIDTHS, *ENDS):
+            yield "unasked", Case(target, promised=False)
+
+    return _rows(trials, cases)
 
 
 def check_defaults(trials, _):

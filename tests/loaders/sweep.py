@@ -27,9 +27,9 @@ from tests.loaders.trial import Trial
 from tests.support.programs import ROOT, Daemon
 from tools.architectures.table import read_table, write_table
 
-STAGES = {"trace": stages.trace_layers, "learn": stages.learn_faults}
+STAGES = {"trace": stages.trace_layers, "learn": stages.learn_faults, "ends": stages.learn_ends}
 STAGES |= {"check": stages.check_verdicts, "defaults": stages.check_defaults}
-STAGES |= {"sample": sample.run_sample}
+STAGES |= {"integers": stages.check_integers, "sample": sample.run_sample}
 # These need --gpu.
 STAGES |= {"kernels": kernels.learn_faults, "shapes": kernels.check_shapes}
 _loader = None
@@ -62,7 +62,7 @@ def _run(options, server, records, model_type):
     trials = [kind(_loader, folder, server, memo) for folder in forms]
     try:
         trials = [trial for trial in trials if trial.takes()]
-        if trials and (stage != "learn" or model_type in records):
+        if trials and (stage not in ("learn", "ends") or model_type in records):
             return STAGES[stage](trials, records.get(model_type))
     except Exception:
         if stage != "trace":
@@ -119,6 +119,7 @@ def main():
     gc.freeze()
     traced = work / f"{_loader.name}-trace.json"
     records = json.loads(traced.read_text()) if options.stage == "learn" else {}
+    records = read_table(table) if options.stage == "ends" else records
     with Daemon("--devices", "cpu") as daemon:
         run = functools.partial(_run, options, daemon.unix, records)
         results = _for_each(run, types, options.jobs)
@@ -126,7 +127,7 @@ def main():
     path.write_text(
         json.dumps(_over(json.loads(path.read_text()) if path.exists() else {}, results))
     )
-    if options.stage in ("trace", "learn"):
+    if options.stage in ("trace", "learn", "ends"):
         write_table(table, {"loader": _loader.version}, _over(read_table(table), results))
     if options.stage == "kernels":
         records = kernels.with_faults(read_table(table), results, options.gpu)

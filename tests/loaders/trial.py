@@ -27,6 +27,8 @@ GPT_OSS = "mxfp4 mxfp4"
 _BOTH = (_USUAL, "modelopt")
 W4A4 = [f"nvfp4-w4a4 {dialect}" for dialect in _BOTH]
 INT4 = [f"{one} {_USUAL}" for one in ("int4-32", "int4")]
+OTHER_WIDTHS = [f"{one} {_USUAL}" for one in ("int8-64", "int5-32", "widths")]
+ENDS = [f"{role} {_USUAL}" for role in ("embedding", "head")]
 MIXED, KV_CACHE = ([f"{one} {dialect}" for dialect in _BOTH] for one in ("mixed", "kv-cache"))
 BESIDE_W4A4 = ["fp8-row modelopt", "fp8-block modelopt"]
 # What a record's "recipes" stands for.
@@ -42,8 +44,11 @@ def _flags_of(target):
         flags = {
             "mixed": "--recipe nvfp4-mixed",
             "experts": "--recipe nvfp4-experts",
+            "widths": "--format int6-32:amax --set attention=int5-32:amax",
+            "embedding": "--format int4-32:amax --set embedding=int8-32:amax",
+            "head": "--format int4-32:amax --set head=int8-32:amax",
             "kv-cache": "--kv-cache fp8 --format " + ("fp8-row" if dialect == _USUAL else "nvfp4"),
-        }.get(name, f"--format {name}" + ":amax" * name.startswith(("nvfp4", "int4")))
+        }.get(name, f"--format {name}" + ":amax" * name.startswith(("nvfp4", "int")))
     return [*flags.split(), "--dialect", dialect]
 
 
@@ -193,6 +198,8 @@ class Trial:
             if key.hexdigest() not in self.memo:
                 four_bits = case.target not in [*EIGHT_BITS, "fp8-block fp8"] or case.after
                 places = self.places(case.ranks)
+                if case.target in ENDS:
+                    places = [one | {"ends": True} for one in places if "draft" not in one]
                 self.memo[key.hexdigest()] = self._load(folder, 15 if four_bits else 25, places)
             return Outcome(*self.memo[key.hexdigest()], report)
 

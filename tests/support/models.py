@@ -66,3 +66,9 @@ def same_bytes(found, expected):
     return found.nbytes == expected.nbytes and (
         found.nbytes == 0 or torch.equal(as_bytes(found), as_bytes(expected))
     )
+
+
+def integers_in(words, bits):
+    """Codes fill each row's 32-bit words with no gaps, the first lowest, offset to be unsigned."""
+    stream = (words[..., None] >> torch.arange(32) & 1).flatten(-2)
+    return (stream.unflatten(-1, (-1, bits)) << torch.arange(bits)).sum(-1) - (1 << bits - 1)
