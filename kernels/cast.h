@@ -91,9 +91,9 @@ enum Part : uint8_t {
   kRowWeights,
 };
 inline constexpr std::array kParts = {
-    kValues,    kData,     kScale, kTransposedData, kTransposedScale,
-    kResidual,  kWeight,   kSum,   kWide,           kGlobalScale,
-    kRowCounts, kGradient, kAmax,  kSeed,           kStatistics, kRowWeights};
+    kValues, kData, kScale,      kTransposedData, kTransposedScale, kResidual,
+    kWeight, kSum,  kWide,       kGlobalScale,    kRowCounts,       kGradient,
+    kAmax,   kSeed, kStatistics, kRowWeights};
 std::string_view NameOf(Part part);
 
 template <class T>

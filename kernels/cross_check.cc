@@ -94,9 +94,10 @@ std::vector<uint8_t> ProbeImage(const Cast& cast, bool nonfinite, bool every_gat
 // The sums of a cast's error, over `tasks` copies of it.
 absl::StatusOr<TaskResult> MeasureError(Stream& stream, const Kernel& kernel, int tasks,
                                         uint8_t* memory) {
-  const Cast cast{kernel, kernel.calibrated ? Window::Whole(35, 150)
-                                            : Window::Whole(kProbeRows, kProbeColumns),
-                  {.row_weights = kernel.calibrated}};
+  const Cast cast{
+      kernel,
+      kernel.calibrated ? Window::Whole(35, 150) : Window::Whole(kProbeRows, kProbeColumns),
+      {.row_weights = kernel.calibrated}};
   std::vector<uint8_t> values = ProbeImage(cast, false, false);
   TaskResult sums{};
   auto* result = reinterpret_cast<TaskResult*>(memory);

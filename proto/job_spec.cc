@@ -104,7 +104,8 @@ absl::Status CheckQuantize(const v1::QuantizeSpec& spec) {
   }
   if (!spec.calibrate() && (!spec.has_size() || spec.has_statistics())) {
     if (spec.no_backward()) return Invalid("--no-backward needs --calibrate");
-    if (!spec.has_text() && !spec.has_tokens() && !spec.trust_remote_code()) return absl::OkStatus();
+    if (!spec.has_text() && !spec.has_tokens() && !spec.trust_remote_code())
+      return absl::OkStatus();
     return Invalid("--text, --tokens and --trust-remote-code each ",
                    spec.has_size() ? "exclude --statistics" : "need --calibrate");
   }
@@ -172,12 +173,12 @@ std::vector<SpecPath> PathsOf(const v1::JobSpec& spec) {
   if (spec.command_case() == v1::JobSpec::COMMAND_NOT_SET) return {};
   const Message& command = CommandIn(spec);
   std::vector<SpecPath> paths;
-  for (const std::string_view name :
-       {"source", "checkpoint", "against", "text", "statistics", "destination", "report", "errors"}) {
+  for (const std::string_view name : {"source", "checkpoint", "against", "text", "statistics",
+                                      "destination", "report", "errors"}) {
     const FieldDescriptor* field = command.GetDescriptor()->FindFieldByName(name);
     if (field == nullptr) continue;
-    const bool is_output =
-        name == "destination" || name == "report" || name == "errors" || (name == "statistics" && spec.has_calibrate());
+    const bool is_output = name == "destination" || name == "report" || name == "errors" ||
+                           (name == "statistics" && spec.has_calibrate());
     for (const std::string& text : ValuesOf(command, *field)) paths.push_back({text, is_output});
   }
   return paths;

@@ -122,9 +122,9 @@ std::string AsHtml(const Results& results, const Timeline& timeline) {
   }
   const std::string started = results.runs.empty() ? "" : results.runs.back().started;
   std::string html =
-      absl::StrCat(PageHead("quantd benchmark", kStyle), "<p><b>", EscapeHtml(Summary(results)), "</b>",
-                   Small(started.empty() ? "" : "The last run started at " + started), "</p>\n",
-                   FindingsTable(results, timeline));
+      absl::StrCat(PageHead("quantd benchmark", kStyle), "<p><b>", EscapeHtml(Summary(results)),
+                   "</b>", Small(started.empty() ? "" : "The last run started at " + started),
+                   "</p>\n", FindingsTable(results, timeline));
   for (const auto& [model, devices] : models) {
     absl::StrAppend(
         &html, "<h2>",

@@ -120,8 +120,7 @@ void AddQuantize(const AddCommand& add, v1::JobSpec& spec) {
         "quantctl quantize HuggingFaceTB/SmolLM2-135M-Instruct out --format nvfp4")
       .Files("A model folder, a .safetensors file, a Hugging Face id or an s3:// address",
              "The folder or s3:// prefix to create")
-      .Add("format", "SCHEME",
-           SchemeList() + ", with :RULE if wanted")
+      .Add("format", "SCHEME", SchemeList() + ", with :RULE if wanted")
       .Add("size", "SIZE",
            "In place of --format: gives each layer the scheme that leaves the least error in this "
            "size of weight files, as 130MB or 4.5bits. With no --statistics, it calibrates first")
@@ -132,9 +131,11 @@ void AddQuantize(const AddCommand& add, v1::JobSpec& spec) {
           "recipe", "NAME",
           "nvfp4-mixed: MLPs and experts in nvfp4-w4a4, and the rest in FP8. nvfp4-experts: routed "
           "experts alone")
-      .Add("settings", "SELECTOR=SCHEME",
-           "Gives a scheme to attention, mlp, experts, shared-experts, embedding, head or a pattern "
-           "as for --skip. The scheme `keep` leaves them unquantized. May be repeated, and the last match wins")
+      .Add(
+          "settings", "SELECTOR=SCHEME",
+          "Gives a scheme to attention, mlp, experts, shared-experts, embedding, head or a pattern "
+          "as for --skip. The scheme `keep` leaves them unquantized. May be repeated, and the last "
+          "match wins")
       .Add("kv_cache", "TYPE",
            "fp8 declares an FP8 KV cache, and stores its scales. The default is the source's, "
            "which `none` drops")
@@ -153,7 +154,8 @@ void AddQuantize(const AddCommand& add, v1::JobSpec& spec) {
       .Audience(
           "Promises that these load it: adapts the plan to them, or refuses the job. Any of vllm, "
           "sglang and transformers. `none` writes it even if one would load wrong weights")
-      .Add("report", "FILE", "Writes each tensor's fate and error as JSON, or a page if FILE ends in .html")
+      .Add("report", "FILE",
+           "Writes each tensor's fate and error as JSON, or a page if FILE ends in .html")
       .Parts();
 }
 

@@ -18,8 +18,9 @@ QD_SHARED TaskResult RunGroup(DType dtype, const Task& task, int64_t first) {
 }
 
 template <class F>
-[[gnu::target("avx512f,avx512vl,avx512bw,avx512dq,fma")]] TaskResult RunWithAvx512(
-    DType dtype, const Task& task, int64_t first) {
+[[gnu::target("avx512f,avx512vl,avx512bw,avx512dq,fma")]] TaskResult RunWithAvx512(DType dtype,
+                                                                                   const Task& task,
+                                                                                   int64_t first) {
   return RunGroup<F, kCalibratedRows>(dtype, task, first);
 }
 

@@ -199,7 +199,8 @@ class RowGroup {
     for (int first = 0; first < F::kRegionColumns; first += kChunk) {
       ChunkCodes<Element> codes{};
 #pragma GCC unroll 16
-      for (int i = 0; i < kChunk; ++i) codes.Put(i, CodeOf<Element>(block.elements[first + i][lane]));
+      for (int i = 0; i < kChunk; ++i)
+        codes.Put(i, CodeOf<Element>(block.elements[first + i][lane]));
       if (block.finite[lane] == 0) codes = {};
       memcpy(task_.rowwise.data.At(first_ + lane, ChunkOffset<F>((column + first) / kChunk)),
              &codes, codes.kBytes);

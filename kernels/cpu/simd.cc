@@ -301,7 +301,8 @@ void Search(const float* values, int64_t blocks, const ScaleContext& context,
   }
 }
 
-void IntegerErrors(const float* values, int64_t chunks, float largest, const float* factors, float* errors) {
+void IntegerErrors(const float* values, int64_t chunks, float largest, const float* factors,
+                   float* errors) {
   for (int64_t first = 0; first < chunks; first += kLanes) {
     const Ints places = hn::ShiftLeft<4>(hn::Min(hn::Iota(kI, first), Int(chunks - 1)));
     Floats chunk[kChunk];
@@ -310,8 +311,8 @@ void IntegerErrors(const float* values, int64_t chunks, float largest, const flo
       const Floats factor = hn::LoadN(kF, factors + at, chunks - first);
       Floats error = hn::Zero(kF);
       for (const Floats& x : chunk) {
-        const Floats difference =
-            x * factor - (RoundedToInteger(x * factor, largest) - hn::Set(kF, 0x1p23F + largest + 1));
+        const Floats difference = x * factor - (RoundedToInteger(x * factor, largest) -
+                                                hn::Set(kF, 0x1p23F + largest + 1));
         error = error + difference * difference;
       }
       hn::StoreU(error, kF, errors + at);
@@ -355,7 +356,8 @@ const Steps* GetSteps() {
                               IntegerErrors,
                               Compare,
                               {kElement<E4M3>, kElement<E5M2>, kElement<E2M3>, kElement<E3M2>,
-                               kElement<E2M1>, kElement<Integer<3>>, kElement<Integer<4>>, kElement<Integer<5>>, kElement<Integer<6>>, kElement<Integer<8>>}};
+                               kElement<E2M1>, kElement<Integer<3>>, kElement<Integer<4>>,
+                               kElement<Integer<5>>, kElement<Integer<6>>, kElement<Integer<8>>}};
   return &steps;
 }
 

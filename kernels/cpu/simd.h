@@ -41,11 +41,13 @@ struct Steps {
                  int32_t* scale_codes);
   // IntegerScale::Error of each chunk, under each candidate. For candidate n and chunk i, the
   // factor and the error are at n * kSpanChunks + i. `largest` is the element type's.
-  void (*integer_errors)(const float* values, int64_t chunks, float largest, const float* factors, float* errors);
+  void (*integer_errors)(const float* values, int64_t chunks, float largest, const float* factors,
+                         float* errors);
   // Adds to the sums and the worst difference of `result`.
   void (*compare)(const float* values, const float* restored, int64_t count, TaskResult& result);
   std::tuple<ElementSteps<E4M3>, ElementSteps<E5M2>, ElementSteps<E2M3>, ElementSteps<E3M2>,
-             ElementSteps<E2M1>, ElementSteps<Integer<3>>, ElementSteps<Integer<4>>, ElementSteps<Integer<5>>, ElementSteps<Integer<6>>, ElementSteps<Integer<8>>>
+             ElementSteps<E2M1>, ElementSteps<Integer<3>>, ElementSteps<Integer<4>>,
+             ElementSteps<Integer<5>>, ElementSteps<Integer<6>>, ElementSteps<Integer<8>>>
       elements;
 
   template <class E>

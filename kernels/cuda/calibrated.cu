@@ -302,7 +302,7 @@ struct Rows : BodyDefaults {
 
 template <class F>
 KernelForm RowsForm(const Choice& choice) {
-  return ByType(choice, []<DType kType> { return BatchForm<Rows<F, kType>>(); });
+  return ByType(choice, [&]<DType kType> { return BatchForm<Rows<F, kType>>(); });
 }
 
 }  // namespace

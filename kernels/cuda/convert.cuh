@@ -81,7 +81,8 @@ __device__ __forceinline__ ChunkCodes<E> Pack(const ChunkValues& values) {
   [[maybe_unused]] const auto by_words = [&](auto encode) {
     ChunkCodes<E> codes;
 #pragma unroll
-    for (int w = 0; w < codes.kWords; ++w) codes.word[w] = encode(values.at + w * kChunk / codes.kWords);
+    for (int w = 0; w < codes.kWords; ++w)
+      codes.word[w] = encode(values.at + w * kChunk / codes.kWords);
     return codes;
   };
 #if QD_HAS_NARROW_CVT

@@ -74,7 +74,8 @@ struct Dequantize : BodyDefaults {
     const uint8_t* codes =
         task.rowwise.data.At(at.row, ChunkOffset<F>(at.chunk) + part * kCodeBytes);
     if constexpr (kStraddles<Element>) {
-      unit.codes = FetchBits<kGeneral>(task.rowwise.data.At(at.row, ChunkOffset<F>(at.chunk)), part);
+      unit.codes =
+          FetchBits<kGeneral>(task.rowwise.data.At(at.row, ChunkOffset<F>(at.chunk)), part);
     } else if constexpr (F::kFbgemm && !kGeneral && kCodeBytes == 4) {
       const uint32_t skew = reinterpret_cast<uintptr_t>(codes) % 4;
       unit.codes = {LoadAligned<4>(codes - skew).x, LoadAligned<4>(codes + (-skew & 3)).x,

@@ -64,7 +64,7 @@ __device__ __forceinline__ TwoLevelScale Search(const TwoLevelScale& start,
 // Of a region in `kLanes` adjacent lanes. The whole warp must call this.
 template <class Scale, int kLanes>
 __device__ __noinline__ Scale SearchIntegers(ChunkValues values, uint32_t amax,
-                                                    ScaleRounding rounding) {
+                                             ScaleRounding rounding) {
   const ScaleContext context{.rounding = rounding};
   const Scale first = Scale::For(amax, context);
   Scale best = first;

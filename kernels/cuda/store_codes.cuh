@@ -39,7 +39,8 @@ __device__ __forceinline__ void StoreWarpsChunks(uint8_t* to, const ChunkCodes<E
   Vector* line = lined_up[threadIdx.x / 32];
 #pragma unroll
   for (int i = 0; i < kPieces; ++i)
-    reinterpret_cast<Piece*>(line)[lane * kPieces + i] = codes.word[i / kInWord] >> i % kInWord * 16;
+    reinterpret_cast<Piece*>(line)[lane * kPieces + i] =
+        codes.word[i / kInWord] >> i % kInWord * 16;
   __syncwarp();
   if (lane < kVectors) StoreAligned<16>(to + lane * (16 - kBytes), line[lane]);
   __syncwarp();

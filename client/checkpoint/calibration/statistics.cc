@@ -165,7 +165,8 @@ absl::StatusOr<std::optional<StatisticsInput>> Statistics::Of(std::string_view m
 }
 
 SourceTensor Statistics::RowWeights(std::string_view module, int64_t rows) const {
-  if (SourceTensor own = file_.Find(absl::StrCat(module, kOfRows)); own || ExpertsOf(module).empty())
+  if (SourceTensor own = file_.Find(absl::StrCat(module, kOfRows));
+      own || ExpertsOf(module).empty())
     return own;
   // transformers holds an expert's gate and its up projection as one matrix.
   const SourceTensor both = file_.Find(absl::StrCat(KeyOf(module), kOfRows));

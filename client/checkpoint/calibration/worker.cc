@@ -133,8 +133,13 @@ std::string NameOf(const Model& model) {
 }  // namespace
 
 Json ModelRun::AsJson() const {
-  return {{"text", text},     {"split", split},   {"subset", subset},
-          {"column", column}, {"tokens", tokens}, {"trust_remote_code", trust_remote_code}, {"no_backward", no_backward}};
+  return {{"text", text},
+          {"split", split},
+          {"subset", subset},
+          {"column", column},
+          {"tokens", tokens},
+          {"trust_remote_code", trust_remote_code},
+          {"no_backward", no_backward}};
 }
 
 absl::StatusOr<Calibration> Calibrate(const ModelRun& run, const Model& model, Observer& observer,

@@ -58,7 +58,8 @@ absl::StatusOr<Draft> Advisor::Adapt(Draft draft, std::vector<std::string>& adap
     if (!audience.unguarded) QD_RETURN_IF_ERROR(RefuseSilentFaults(draft));
     return draft;
   }
-  if (auto cured = Cure{chooser_, audience, Least(draft, target_.size ? 0 : kMostForAPromise)}(draft, adaptations))
+  if (auto cured = Cure{chooser_, audience, Least(draft, target_.size ? 0 : kMostForAPromise)}(
+          draft, adaptations))
     return *std::move(cured);
   return RefusePromise(draft);
 }

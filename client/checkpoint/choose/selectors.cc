@@ -8,7 +8,8 @@ absl::StatusOr<Selectors> Selectors::Of(const Target& target) {
   Selectors self;
   for (const Setting& setting : target.settings) {
     Selector selector{.excused = self.selectors_.size() < target.of_recipe};
-    for (const Role role : {Role::kAttention, Role::kMlp, Role::kExperts, Role::kSharedExperts, Role::kEmbedding, Role::kHead}) {
+    for (const Role role : {Role::kAttention, Role::kMlp, Role::kExperts, Role::kSharedExperts,
+                            Role::kEmbedding, Role::kHead}) {
       if (NameOf(role) == setting.selector) selector.role = role;
     }
     if (!selector.role) {
@@ -35,7 +36,8 @@ std::optional<size_t> Selectors::Match(Role role, std::string_view module, std::
 absl::Status Selectors::CheckAllUsed() const {
   for (const Selector& selector : selectors_) {
     if (const absl::Status used = selector.pattern.CheckAllUsed(); !used.ok())
-      return Invalid(used.message(), "; the roles are attention, mlp, experts, shared-experts, embedding and head");
+      return Invalid(used.message(),
+                     "; the roles are attention, mlp, experts, shared-experts, embedding and head");
     if (selector.role && !selector.excused)
       return Invalid("--set ", NameOf(*selector.role), " matches no module of this model");
   }

@@ -50,7 +50,8 @@ std::optional<Step> Survey::TiedHead() const {
   });
   if ((!named && !target_.size) || architecture_.tie() != Tie::kLoose ||
       embedding == weights_.end() ||
-      std::ranges::count(weights_, Kind::kHead, [](const Weight& one) { return one.info.kind; }) > 0)
+      std::ranges::count(weights_, Kind::kHead, [](const Weight& one) { return one.info.kind; }) >
+          0)
     return std::nullopt;
   Step head = embedding->wide;
   head.name = head.wide_output().tensor.name = absl::StrCat(kUsualHead, ".weight");
@@ -68,10 +69,9 @@ absl::Status Survey::CheckPatterns() {
   std::map<size_t, std::string> others;
   for (const std::string& module : architecture_.TiedModules()) {
     skip_.Covers(module);
-    const Role role = module == kUsualHead && architecture_.tie() == Tie::kFast ? Role::kHead
-                                                                                : Role::kOther;
-    if (const auto setting = selectors_.Match(role, module, ""))
-      others.emplace(*setting, module);
+    const Role role =
+        module == kUsualHead && architecture_.tie() == Tie::kFast ? Role::kHead : Role::kOther;
+    if (const auto setting = selectors_.Match(role, module, "")) others.emplace(*setting, module);
   }
   // transformers' names for what is never quantized, and is stored under another name or not at
   // all.

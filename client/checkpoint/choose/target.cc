@@ -122,7 +122,8 @@ std::string Setting::SchemeText() const {
 
 absl::StatusOr<Target> Target::Parse(const v1::QuantizeSpec& spec) {
   Target target{spec, &kCompressedTensors};
-  if (std::ranges::count(std::array{spec.has_format(), spec.has_recipe(), spec.has_size()}, true) != 1)
+  if (std::ranges::count(std::array{spec.has_format(), spec.has_recipe(), spec.has_size()}, true) !=
+      1)
     return Invalid("give either --format, --recipe or --size; see --help");
   if (spec.has_dialect()) {
     QD_ASSIGN_OR_RETURN(target.dialect, FindDialect(spec.dialect()));
@@ -230,8 +231,8 @@ Format Target::Leading() const {
 
 absl::Status CheckOneScheme(std::string_view one, const Setting& its, std::string_view other,
                             const Setting& others) {
-  if (its.scheme == others.scheme && its.any_fp8 == others.any_fp8 && its.by_size == others.by_size &&
-      (!its.scheme || its.scheme->format == others.scheme->format))
+  if (its.scheme == others.scheme && its.any_fp8 == others.any_fp8 &&
+      its.by_size == others.by_size && (!its.scheme || its.scheme->format == others.scheme->format))
     return absl::OkStatus();
   return Invalid("the settings give ", one, " ", its.SchemeText(), " and ", other, " ",
                  others.SchemeText(), ", but engines run them as one; give them one scheme");

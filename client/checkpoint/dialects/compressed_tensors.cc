@@ -41,8 +41,8 @@ const std::vector<Terms>& AllTerms() {
 }
 
 const Terms* TermsOf(Format format) {
-  const auto found =
-      std::ranges::find(AllTerms(), format.index, [](const Terms& one) { return one.format.index; });
+  const auto found = std::ranges::find(AllTerms(), format.index,
+                                       [](const Terms& one) { return one.format.index; });
   return found == AllTerms().end() ? nullptr : &*found;
 }
 

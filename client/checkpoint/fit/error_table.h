@@ -1,4 +1,5 @@
-// What each layer adds to the KL divergence in each scheme. docs/size.md has the method and the file.
+// What each layer adds to the KL divergence in each scheme. docs/size.md has the method and the
+// file.
 #pragma once
 
 #include <map>

@@ -43,9 +43,8 @@ std::vector<std::vector<Loader>> AudiencesOf(const Drafts& drafts) {
 }
 
 absl::Status TooSmall(const Drafts& drafts, const Fit& fit, int64_t smallest) {
-  const bool stacks =
-      std::ranges::count(drafts.survey().weights(), Reason::kStackForEngines,
-                         &Survey::Weight::obstacle) > 0;
+  const bool stacks = std::ranges::count(drafts.survey().weights(), Reason::kStackForEngines,
+                                         &Survey::Weight::obstacle) > 0;
   return Invalid(absl::StrFormat(
       "--size %s cannot be met: the smallest that can is %d bytes, or %.2fbits%s",
       drafts.target().spec.size(), smallest, std::ceil(fit.BitsIn(smallest) * 100) / 100,

@@ -77,7 +77,8 @@ void Menu::Forecast(const ErrorTable& table) {
         continue;
       }
       errors_[i][name] = found->second.find(name)->second;
-      of_a_byte.push_back(errors_[i][name] / static_cast<double>(std::max<int64_t>(layers[i].bytes, 1)));
+      of_a_byte.push_back(errors_[i][name] /
+                          static_cast<double>(std::max<int64_t>(layers[i].bytes, 1)));
     }
     std::ranges::sort(of_a_byte);
     const double usual =
@@ -135,7 +136,8 @@ std::vector<std::vector<Menu::Option>> Menu::Lists(const Palette& palette, const
   std::vector<size_t> experts;
   for (size_t layer = 0; layer < layers.size(); ++layer) {
     const std::vector<size_t>& set = drafts_.chooser().SetOf(layer).layers;
-    const bool castable = std::ranges::any_of(more_bytes_[layer], &std::optional<int64_t>::has_value);
+    const bool castable =
+        std::ranges::any_of(more_bytes_[layer], &std::optional<int64_t>::has_value);
     if (layer != set[0] || !castable || !drafts_.IsFree(layer)) continue;
     if (experts_alike && layers[layer].routed) {
       experts.insert(experts.end(), set.begin(), set.end());

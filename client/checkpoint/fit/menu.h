@@ -56,7 +56,8 @@ class Menu {
   void Forecast(const ErrorTable& table);
   std::vector<Option> OptionsOf(std::span<const size_t> layers, const Palette& palette,
                                 const Bans& bans) const;
-  std::vector<Option> Untying(const std::vector<Option>& one, const std::vector<Option>& other) const;
+  std::vector<Option> Untying(const std::vector<Option>& one,
+                              const std::vector<Option>& other) const;
 
   const Drafts& drafts_;
   Cost base_;

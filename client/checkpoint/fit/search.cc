@@ -66,8 +66,9 @@ void Search::Solve() {
     for (size_t index = 0; const Cost& cost : family.frontier.points())
       points_.push_back({cost, i, index++});
   }
-  std::ranges::stable_sort(
-      points_, {}, [](const Point& point) { return std::pair(point.cost.bytes, point.cost.error); });
+  std::ranges::stable_sort(points_, {}, [](const Point& point) {
+    return std::pair(point.cost.bytes, point.cost.error);
+  });
   double least = INFINITY;
   std::erase_if(points_, [&](const Point& point) {
     return point.cost.error >= std::exchange(least, std::min(least, point.cost.error));
@@ -94,7 +95,8 @@ absl::StatusOr<std::optional<Search::Found>> Search::Try(Point point) {
     for (const Pick& pick : picks) {
       if (std::ranges::count(faults[0].cure, pick.first) > 0) bans_.insert(pick);
     }
-    if (bans_.size() == before) palettes_.erase(palettes_.begin() + static_cast<ptrdiff_t>(point.palette));
+    if (bans_.size() == before)
+      palettes_.erase(palettes_.begin() + static_cast<ptrdiff_t>(point.palette));
     Solve();
     return std::nullopt;
   }
@@ -126,8 +128,8 @@ absl::StatusOr<std::optional<Search::Found>> Search::Smallest() {
 }
 
 double Search::LeastErrorIn(int64_t bytes) const {
-  const auto past = std::ranges::upper_bound(points_, bytes, {},
-                                             [](const Point& one) { return one.cost.bytes; });
+  const auto past =
+      std::ranges::upper_bound(points_, bytes, {}, [](const Point& one) { return one.cost.bytes; });
   return past == points_.begin() ? INFINITY : std::prev(past)->cost.error;
 }
 

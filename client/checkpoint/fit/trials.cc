@@ -45,7 +45,9 @@ absl::StatusOr<double> Weigh(const Statistics& statistics, Step& step) {
 }
 
 // Devices sum in different orders, and should make the same choices.
-double Rounded(double error) { return std::strtod(absl::StrFormat("%.4g", error).c_str(), nullptr); }
+double Rounded(double error) {
+  return std::strtod(absl::StrFormat("%.4g", error).c_str(), nullptr);
+}
 
 }  // namespace
 

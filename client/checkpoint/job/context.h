@@ -25,8 +25,8 @@ class JobContext {
   template <class Spec>
   ModelRun RunOf(const Spec& spec) const {
     ModelRun run{spec.text(),        spec.split(),   spec.subset(),
-            spec.column(),      spec.tokens(),  spec.trust_remote_code(),
-            resources.cpu_only, resources.reach};
+                 spec.column(),      spec.tokens(),  spec.trust_remote_code(),
+                 resources.cpu_only, resources.reach};
     if constexpr (requires { spec.no_backward(); }) run.no_backward = spec.no_backward();
     return run;
   }

@@ -68,8 +68,9 @@ class Conversion {
     if (!file_size_.empty()) {
       QD_ASSIGN_OR_RETURN(max_file_bytes_, ParseSize("--max-file-bytes", file_size_));
     }
-    QD_RETURN_IF_ERROR(
-        job_.WillWrite({{"the output", summary_.destination}, {"--report", report_}, {"--errors", writes_errors_ ? errors_ : ""}}));
+    QD_RETURN_IF_ERROR(job_.WillWrite({{"the output", summary_.destination},
+                                       {"--report", report_},
+                                       {"--errors", writes_errors_ ? errors_ : ""}}));
     if (!report_.empty()) QD_RETURN_IF_ERROR(CheckReportPath(report_));
     source_.before_fetch = [&]() -> absl::Status {
       QD_RETURN_IF_ERROR(job_.resources.check_daemons());
@@ -218,9 +219,8 @@ absl::StatusOr<Report> FitAndFinish(const v1::QuantizeSpec& spec, const Model& m
                         FitToSize(model, target, sizing.table(), conversion.max_file_bytes()));
     target.chosen = fit.chosen;
     QD_ASSIGN_OR_RETURN(
-        Plan plan,
-        PlanQuantize(model, target,
-                     {.statistics = sizing.statistics(), .headers_only = headers_only}));
+        Plan plan, PlanQuantize(model, target,
+                                {.statistics = sizing.statistics(), .headers_only = headers_only}));
     plan.max_file_bytes = conversion.max_file_bytes();
     if (plan.FileBytes() > fit.limit)
       return absl::InternalError("the plan has grown past --size since its schemes were chosen");

@@ -28,7 +28,8 @@ absl::StatusOr<Gathered> GatherStatistics(const v1::QuantizeSpec& spec, const Mo
                                           Output& output, const JobContext& job);
 
 // Whether GatherStatistics would give these again, if the weights are theirs.
-absl::StatusOr<bool> AreOfRun(const Statistics& statistics, const ModelRun& run, const Model& model);
+absl::StatusOr<bool> AreOfRun(const Statistics& statistics, const ModelRun& run,
+                              const Model& model);
 
 // Reads a model to see that some statistics are its own, while the job gets its daemons ready. A
 // part of a job reads only what its own files are made of. The arguments must outlive this.

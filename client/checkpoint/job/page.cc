@@ -90,7 +90,8 @@ std::string Choices(const Json& layers) {
     if (layer.contains("forecast_kl"))
       absl::StrAppendFormat(&tip, ", and a forecast KL of %.3g", Number(layer["forecast_kl"]));
     const std::string chip = Chip(Member(layer, "scheme"), tip);
-    if (int number = 0; RE2::FullMatch(Text(Member(layer, "module")), numbered, &list, &number, &leaf)) {
+    if (int number = 0;
+        RE2::FullMatch(Text(Member(layer, "module")), numbered, &list, &number, &leaf)) {
       blocks[{list, number}][leaf] = chip;
       columns[leaf] = Shown(leaf);
     } else {
@@ -98,8 +99,9 @@ std::string Choices(const Json& layers) {
                       "</span>");
     }
   }
-  std::string html = absl::StrCat("<h2>Each layer's scheme</h2>\n<p>", others,
-                                  "</p>\n<div style=\"overflow-x:auto\"><table class=\"choices\"><tr><th>Block");
+  std::string html =
+      absl::StrCat("<h2>Each layer's scheme</h2>\n<p>", others,
+                   "</p>\n<div style=\"overflow-x:auto\"><table class=\"choices\"><tr><th>Block");
   for (const auto& [leaf, shown] : columns) absl::StrAppend(&html, "<th>", shown);
   for (auto& [block, chips] : blocks) {
     absl::StrAppend(&html, "\n<tr><td>", Shown(block.first), block.second);
@@ -146,20 +148,23 @@ std::string Tensors(const Json& tensors) {
 
 std::string PageOf(const Json& report) {
   const Json& size = Member(report, "size");
-  std::string html = absl::StrCat(
-      PageHead("quantd quantize", kStyle), "<p>",
-      Member(report, "dry_run") == true ? "Would write " : "Wrote ",
-      Shown(Member(report, "destination")), ": ", Bytes(Member(report, "output_bytes")), " from ",
-      Bytes(Member(report, "input_bytes")), ".");
+  std::string html = absl::StrCat(PageHead("quantd quantize", kStyle), "<p>",
+                                  Member(report, "dry_run") == true ? "Would write " : "Wrote ",
+                                  Shown(Member(report, "destination")), ": ",
+                                  Bytes(Member(report, "output_bytes")), " from ",
+                                  Bytes(Member(report, "input_bytes")), ".");
   if (!size.is_null())
-    absl::StrAppendFormat(&html, " That is %.2f bits for each weight.", Number(Member(size, "bits")));
+    absl::StrAppendFormat(&html, " That is %.2f bits for each weight.",
+                          Number(Member(size, "bits")));
   if (size.contains("forecast_kl"))
-    absl::StrAppendFormat(&html, " The forecast KL divergence is %.3g.", Number(size["forecast_kl"]));
+    absl::StrAppendFormat(&html, " The forecast KL divergence is %.3g.",
+                          Number(size["forecast_kl"]));
   if (const Json& origin = Member(report, "calibration"); !origin.is_null())
     absl::StrAppend(&html, " Calibration: ", EscapeHtml(DescribeOrigin(origin, Printable)), ".");
   for (const Json& warning : Member(report, "warnings"))
     absl::StrAppend(&html, "\n<p><b>Warning:</b> ", Shown(warning));
-  return absl::StrCat(html, "\n", Curve(size), size.is_null() ? "" : Choices(Member(size, "layers")),
+  return absl::StrCat(html, "\n", Curve(size),
+                      size.is_null() ? "" : Choices(Member(size, "layers")),
                       Roles(Member(report, "roles")), Loaders(Member(report, "loaders")),
                       Tensors(Member(report, "tensors")));
 }

@@ -14,8 +14,8 @@ namespace quantd {
 absl::Status WriteReport(const std::string& path, const Report& report) {
   const bool is_page =
       absl::EndsWithIgnoreCase(path, ".html") || absl::EndsWithIgnoreCase(path, ".htm");
-  return WriteNamedFile(path, is_page ? PageOf(ParseJsonObject(report.json).value_or(Json()))
-                                      : report.json);
+  return WriteNamedFile(
+      path, is_page ? PageOf(ParseJsonObject(report.json).value_or(Json())) : report.json);
 }
 
 std::string DescribeError(const Plan& plan, const std::vector<CastError>& errors) {

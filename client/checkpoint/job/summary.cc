@@ -171,7 +171,7 @@ std::string Summary::AsText() const {
                         destination, Size(plan.OutputBytes()), Size(plan.InputBytes()), files,
                         files == 1 ? "file" : "files", TallyFates(plan));
   absl::StrAppend(&text, TallyRoles(plan), fit ? DescribeFit(*fit, !written) : "",
- DescribeVerdicts(plan));
+                  DescribeVerdicts(plan));
   if (!copied.empty())
     absl::StrAppend(&text, "Copied: ", Printable(absl::StrJoin(copied, ", ")), "\n");
   if (const auto& hub = source->hub)

@@ -193,8 +193,8 @@ void CheckMixedExpertsInTransformers(Trial& trial) {
         (layer.scheme->format->fp8() && taken->fp8()))
       continue;
     trial.Add(Effect::kWrongWeights, "mixed experts",
-              absl::StrCat("it reads every layer's experts as ", taken->name, ", and ", layer.module,
-                           " is ", layer.scheme->name()),
+              absl::StrCat("it reads every layer's experts as ", taken->name, ", and ",
+                           layer.module, " is ", layer.scheme->name()),
               {&i, 1});
   }
 }

@@ -105,7 +105,8 @@ void CheckCoverage(Trial& trial) {
     const Kind kind = layer.info.kind;
     if (IsEnd(layer.info.role)) {
       CheckEnd(trial, i);
-    } else if (unseen.contains(i) || (kind != Kind::kLinear && kind != Kind::kGate && !layer.routed)) {
+    } else if (unseen.contains(i) ||
+               (kind != Kind::kLinear && kind != Kind::kGate && !layer.routed)) {
       trial.Add(Effect::kUntested, "unseen",
                 absl::StrCat("no layer like ", layer.module, " has been tried in it, quantized"));
     }

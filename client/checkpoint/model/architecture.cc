@@ -22,7 +22,8 @@ namespace {
 constexpr std::array<std::string_view, 12> kKinds = {"linear", "gate",      "router", "head",
                                                      "tied",   "embedding", "norm",   "tower",
                                                      "draft",  "conv1d",    "stack",  "other"};
-constexpr std::array<std::string_view, 7> kRoles = {"attention", "mlp", "experts", "shared-experts", "embedding", "head", "other"};
+constexpr std::array<std::string_view, 7> kRoles = {
+    "attention", "mlp", "experts", "shared-experts", "embedding", "head", "other"};
 constexpr std::array<std::string_view, 5> kLayouts = {"", "outputs-first", "inputs-first", "either",
                                                       "interleaved"};
 

@@ -148,8 +148,8 @@ absl::StatusOr<std::string> QuantizedCard(const Model& source, const Draft& draf
       Code(PublicFlags(draft.target.spec)), Calibration(draft, statistics, plan),
       DeclaresQuantization(source) ? " Its source was quantized already, and that noise stays."
                                    : "",
-      absl::StrJoin(parts, ", "),
-      draft.target.kv_cache() ? ", and scales for an FP8 KV cache" : "", Choice(draft, plan));
+      absl::StrJoin(parts, ", "), draft.target.kv_cache() ? ", and scales for an FP8 KV cache" : "",
+      Choice(draft, plan));
   return Card(source, plan, made, std::move(tags));
 }
 

@@ -17,8 +17,9 @@ namespace {
 constexpr double kLittle = 0.5, kEnough = 0.75;
 // Those that leave a linear layer unquantized though the user did not ask for that.
 constexpr std::array kUnasked = {
-    Reason::kColumns16,      Reason::kColumns32, Reason::kColumns64, Reason::kColumns128, Reason::kStackForEngines,
-    Reason::kOwnDialectOnly, Reason::kUnknownStack, Reason::kForLoader,  Reason::kConv1d};
+    Reason::kColumns16,    Reason::kColumns32,       Reason::kColumns64,
+    Reason::kColumns128,   Reason::kStackForEngines, Reason::kOwnDialectOnly,
+    Reason::kUnknownStack, Reason::kForLoader,       Reason::kConv1d};
 
 struct Tally {
   explicit Tally(const Choices& choices) {

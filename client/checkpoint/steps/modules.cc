@@ -70,8 +70,8 @@ absl::StatusOr<Step> DequantizeStep(const Model& model, const std::string& modul
   const SourceTensor data = input.data = model.Find(module + storage.data);
   if (data->shape.size() != 2)
     return Invalid("tensor ", data->name, " is ", ShapeText(data->shape), ", not a matrix");
-  const Shape shape = {
-      data->shape[0], data->shape[1] * DataItemBytes(storage) * 8 / storage.format->element_bits};
+  const Shape shape = {data->shape[0],
+                       data->shape[1] * DataItemBytes(storage) * 8 / storage.format->element_bits};
   Cast& cast =
       input.cast = {{Op::kDequantize, storage.format, dtype}, Window::Whole(shape[0], shape[1])};
   if (storage.format->has_global_scale) {

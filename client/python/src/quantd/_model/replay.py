@@ -26,7 +26,9 @@ Around = Callable[[torch.nn.Module], contextlib.AbstractContextManager[None]]
 
 
 def _floats_in(leaves: list[Any]) -> list[int]:
-    return [i for i, one in enumerate(leaves) if isinstance(one, Tensor) and one.is_floating_point()]
+    return [
+        i for i, one in enumerate(leaves) if isinstance(one, Tensor) and one.is_floating_point()
+    ]
 
 
 class _Step(torch.autograd.Function):

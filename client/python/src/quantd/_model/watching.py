@@ -90,7 +90,9 @@ class Watching(TorchFunctionMode):
                 self._model.mark(result, matrix)
         return result
 
-    def _on_product(self, func: Any, multiply: Callable[..., Tensor], left: Tensor, right: Tensor) -> Tensor:
+    def _on_product(
+        self, func: Any, multiply: Callable[..., Tensor], left: Tensor, right: Tensor
+    ) -> Tensor:
         of_left, of_right = self._model.matrix_of(left), self._model.matrix_of(right)
         self.products += bool(of_left or of_right)
         if of_right and not of_left:
