@@ -14,6 +14,7 @@ PAGES = [
     "checkpoints",
     "recipes",
     "calibration",
+    "size",
     "benchmarks",
     "sweeps",
     "roofline",

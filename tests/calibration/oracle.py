@@ -17,7 +17,7 @@ from quantd._model.forward import batches_of
 from quantd._model.layered import LayeredModel
 from quantd._model.request import Request, cause_of
 from quantd._model.watching import Observer
-from tests.calibration import plain
+from tests.calibration import gradients, plain
 from tests.support.models import read_model
 from tests.support.programs import quantctl
 from tests.support.tiny import save_tokenizer
@@ -197,7 +197,7 @@ def check(folder, work, server):
     request = request_of("calibrate", source, path, "--text", work / "text.jsonl")
     request |= {"work": str(work), "statistics": str(path), "on_cpu": True}
     try:
-        calibrate.run(Request(**request))
+        calibrate.run(Request(**request | {"no_backward": True}))
     except InvalidArgumentError as error:
         return {"outcome": "refused" if seen else "not run on text", "why": str(error)}
     if seen is None:
@@ -220,6 +220,8 @@ def check(folder, work, server):
         faults += _check_weights(seen, json.loads(planned.stdout))
     tolerance = ROUNDS_ITS_CACHE.get(folder.name.partition("@")[0], _TOLERANCE)
     faults += _check_caches(seen, statistics, read_model(work / "out"), tolerance)
+    compared = []
+    faults += gradients.faults(Request(**request), source, sequences, shared, compared)
     if seen.logits[0] is not None:
         faults += _check_evaluate(work, source, sequences, seen, flags)
     return {
@@ -227,5 +229,6 @@ def check(folder, work, server):
         "why": "; ".join(list(dict.fromkeys(faults))[:4]),
         "inputs": sum(name.endswith("/tokens") for name in statistics),
         "caches": sum(name.endswith(".keys/amax") for name in statistics),
+        "gradients": len(compared),
         "evaluated": seen.logits[0] is not None,
     }

@@ -1,8 +1,9 @@
 """The oracle, on a model of each kind. `//tests/calibration:sweep` runs it on them all."""
 
 import pytest
+import torch
 
-from quantd._model import forward, watching
+from quantd._model import backward, forward, watching, weigh
 from tests.calibration import sweep
 
 SAMPLE = {
@@ -65,3 +66,20 @@ def test_the_oracle_sees_too_few_tokens_and_a_cache_that_is_missed(monkeypatch):
     found = dict(sweep.sweep(["gemma4_text@sharing", "gemma2"]))
     assert "saw 3 tokens, and not 161" in found["gemma4_text@sharing"]["why"]
     assert "caches up to" in found["gemma2"]["why"]
+
+
+def test_gradients_are_compared_and_a_lost_one_is_seen(results, monkeypatch):
+    assert results["llama"]["gradients"] == 15
+    assert all(results[name]["gradients"] > 3 for name in ("t5", "granitemoe", "llama@classifier"))
+    reach = weigh.Weigher._reach
+    monkeypatch.setattr(
+        weigh.Weigher, "_reach", lambda self, x, key, its: reach(self, x, key, its.sign())
+    )
+    assert "other weighted mean squares" in dict(sweep.sweep(["phi3"]))["phi3"]["why"]
+
+
+def test_the_random_gradient_has_the_divergences_curvature():
+    logits = torch.tensor([2.0, 0, -1, 1])
+    found = backward.gradient_of_logits(logits.expand(50000, 4), torch.Generator().manual_seed(0))
+    p = logits.softmax(0)
+    torch.testing.assert_close(found.T @ found / 50000, p.diag() - p.outer(p), atol=3e-3, rtol=0)

@@ -5,6 +5,7 @@ its values, whatever the model calls it.
 """
 
 import contextlib
+import functools
 import inspect
 import json
 from collections import defaultdict
@@ -137,3 +138,29 @@ def run(folder, sequences, watch=True):
             except Exception as error:
                 errors.append(error)
     raise errors[0]
+
+
+def gradients(folder, sequences):
+    """Each linear module's inputs and its outputs' gradients, and the number of predictions.
+
+    The loss is the sum of the logits' sines. A model with no logits has none.
+    """
+    model, seen = load(folder), defaultdict(list)
+
+    def watch(name, _module, args, y):
+        x, y = args[0].detach().flatten(0, -2).clone(), y.clone()
+        if y.requires_grad:
+            y.register_hook(lambda gradient: seen[name].append((x, gradient.flatten(0, -2))))
+        return y
+
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_hook(functools.partial(watch, name))
+    for call in _calls(model):
+        with contextlib.suppress(Exception):
+            seen.clear()
+            logits = [call(ids).logits for ids in sequences]
+            sum(one.sin().sum() for one in logits).backward()
+            joined = {k: [torch.cat(side) for side in zip(*v, strict=True)] for k, v in seen.items()}
+            return joined, sum(one[..., 0].numel() for one in logits)
+    return {}, 0

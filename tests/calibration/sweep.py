@@ -113,7 +113,7 @@ def main():
     counts = Counter(result["outcome"] for result in results.values())
     for outcome, count in counts.most_common():
         print(f"{count} {outcome}")
-    for what in ("inputs", "caches", "evaluated"):
+    for what in ("inputs", "caches", "gradients", "evaluated"):
         print(f"{sum(result.get(what, 0) for result in results.values())} {what}")
     sys.exit(bool(counts.keys() & {"differs", "failed", "unchecked"}))
 

@@ -82,8 +82,8 @@ struct Layout {
     element = &TypeNamed(
         name.ends_with('4') || nvfp4() ? "e2m1" : (suffix.starts_with('e') ? suffix : "e4m3"));
     if (nvfp4()) width = 16;
-    if (name == "int4-32") element = &TypeNamed("e2m1");
-    if (name == "int4" || name == "fp8-group" || name == "fp8-block") width = 128;
+    if (integer()) width = name.size() == 4 ? 128 : std::stoi(suffix);
+    if (name == "fp8-group" || name == "fp8-block") width = 128;
     if (name == "fp8-block") height = 128;
     down = Cover(rows, height);
     across = Cover(columns, width);
@@ -93,21 +93,24 @@ struct Layout {
   }
 
   bool fp8() const { return name.starts_with("fp8"); }
-  // It is laid out as E2M1 is.
-  bool integer() const { return name.starts_with("int4"); }
+  // It has no use for `element`.
+  bool integer() const { return name.starts_with("int"); }
+  // An integer is stored with this added.
+  float offset() const { return std::ldexp(1.0F, bits() - 1); }
   bool float_scales() const { return fp8() || integer(); }
   bool nvfp4() const { return name.starts_with("nvfp4"); }
   bool trains() const { return rule == "training"; }
   bool mx4() const { return name == "mx4"; }
-  bool nibbles() const { return element->sign() == 8; }
-  int64_t data_pitch() const { return mx4() ? across * 17 : columns / (nibbles() ? 2 : 1); }
+  // That a code takes up.
+  int bits() const { return integer() ? name[3] - '0' : (element->sign() == 8 ? 4 : 8); }
+  int64_t data_pitch() const { return mx4() ? across * 17 : columns * bits() / 8; }
   int64_t scale_bytes() const {
     if (mx4()) return 0;
     return swizzled ? Cover(down, 128) * Cover(across, 4) * 512
                     : down * across * (float_scales() ? 4 : 1);
   }
-  int64_t DataAt(int64_t row, int64_t column) const {
-    return row * data_pitch() + column / (nibbles() ? 2 : 1) + (mx4() ? column / 32 : 0);
+  int64_t FirstBitOf(int64_t row, int64_t column) const {
+    return 8 * (row * data_pitch() + (mx4() ? column / 32 : 0)) + column * bits();
   }
   // For mx4, a place in the data.
   int64_t ScaleAt(int64_t r, int64_t c) const {
@@ -162,10 +165,13 @@ float Fp8Scale(float amax, const Options& options) {
                  options.scale_rounding);
 }
 
-float Int4Scale(const Layout& layout, const std::vector<float>& region, const Options& options) {
+float IntegerScale(const Layout& layout, const std::vector<float>& region, const Options& options) {
+  constexpr std::array<float, 10> kUsual = {0, 0.25, -0.25, 0.5, -0.5, 0.75, -0.75, 1, -1, 1.25};
+  constexpr std::array<float, 10> kOfEight = {0, -0.75, -1.5, -2.25, -3, -3.75, -4.5, -5.25, -6, -6.75};
   std::vector<std::tuple<float, size_t, float>> ranked;
   float first = 0;
-  for (const float top : {7.5F, 7.75F, 7.25F, 8.0F, 7.0F, 8.25F, 6.75F, 8.5F, 6.5F, 8.75F}) {
+  for (const float more : layout.bits() == 8 ? kOfEight : kUsual) {
+    const float top = layout.offset() - 0.5F + more;
     const float s = RoundUp(std::max(Amax(region), 1e-12F) * (1 / top),
                             options.scale_rounding.empty() ? "bf16" : options.scale_rounding);
     if (layout.rule != "search") return s;
@@ -173,7 +179,7 @@ float Int4Scale(const Layout& layout, const std::vector<float>& region, const Op
     std::vector<float> sums(region.size() / 16);
     for (size_t i = 0; i < region.size(); ++i) {
       const float scaled = region[i] * (1 / s);
-      const float difference = scaled - std::nearbyint(std::clamp(scaled, -8.0F, 7.0F));
+      const float difference = scaled - std::nearbyint(std::clamp(scaled, -layout.offset(), layout.offset() - 1));
       sums[i / 16] += difference * difference;
     }
     for (size_t step = 1; step < sums.size(); step *= 2) {
@@ -262,7 +268,7 @@ float ChooseScale(const Layout& layout, const std::vector<float>& region, const 
     return scale;
   }
   if (layout.integer()) {
-    const float scale = std::isnan(amax) ? kNan : Int4Scale(layout, region, options);
+    const float scale = std::isnan(amax) ? kNan : IntegerScale(layout, region, options);
     std::memcpy(stored, &scale, 4);
     return 1 / scale;
   }
@@ -279,10 +285,10 @@ uint32_t EncodeElement(const Layout& layout, float x, float factor, const Option
   if (!std::isfinite(x)) return 0x7F;
   const float scaled = layout.fp8() ? x / factor : x * factor;
   if (layout.integer()) {
-    const double t = std::clamp(scaled, -8.0F, 7.0F), inner = std::trunc(t);
-    if (!options.seed) return static_cast<uint32_t>(std::nearbyint(t) + 8);
+    const double t = std::clamp(scaled, -layout.offset(), layout.offset() - 1), inner = std::trunc(t);
+    if (!options.seed) return static_cast<uint32_t>(std::nearbyint(t) + layout.offset());
     const bool out = std::ldexp(RandomBits(*options.seed, index) >> 8, -24) < std::fabs(t - inner);
-    return static_cast<uint32_t>(inner + (out ? std::copysign(1.0, t) : 0) + 8);
+    return static_cast<uint32_t>(inner + (out ? std::copysign(1.0, t) : 0) + layout.offset());
   }
   if (!options.seed) return layout.element->Nearest(scaled, layout.mx4());
   const auto [below, share] = layout.element->Bracket(std::fabs(scaled));
@@ -386,7 +392,8 @@ Quantized Quantize(const std::string& format, const Matrix& input, const Options
           layout.trains()
               ? EncodeTrainingElement(x * factor, options, index(row, c * 16), column % 16)
               : EncodeElement(layout, x, factor, options, index(row, column));
-      output.data[layout.DataAt(row, column)] |= code << (layout.nibbles() ? column % 2 * 4 : 0);
+      for (int64_t i = 0, bit = layout.FirstBitOf(row, column); i < layout.bits(); ++i, ++bit)
+        output.data[bit / 8] |= (code >> i & 1) << bit % 8;
     });
   }
   return output;
@@ -406,11 +413,12 @@ std::vector<float> Dequantize(const std::string& format, const Quantized& input,
     float scale = *stored == 255 ? kNan : std::ldexp(1.0F, *stored - 127);
     if (layout.float_scales()) std::memcpy(&scale, stored, 4);
     if (layout.nvfp4()) scale = e4m3.Value(*stored) * input.global_scale;
-    uint32_t code = input.data[layout.DataAt(row, column)];
-    if (layout.nibbles()) code = column % 2 == 0 ? code % 16 : code / 16;
+    uint32_t code = 0;
+    for (int64_t i = 0, bit = layout.FirstBitOf(row, column); i < layout.bits(); ++i, ++bit)
+      code |= (input.data[bit / 8] >> bit % 8 & 1U) << i;
     if (layout.mx4() && code == 8) code = 0;
     values.push_back(
-        (layout.integer() ? static_cast<float>(code) - 8 : layout.element->Value(code)) * scale);
+        (layout.integer() ? static_cast<float>(code) - layout.offset() : layout.element->Value(code)) * scale);
   }
   return values;
 }

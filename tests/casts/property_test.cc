@@ -303,7 +303,7 @@ TEST_P(CastTest, SearchesOrdinaryValuesExactly) {
   std::mt19937_64 random(7);
   Matrix input = Filled(128, 2048, 0);
   std::ranges::generate(input.values, [&] { return std::normal_distribution<float>()(random); });
-  for (const char* name : {"nvfp4:search", "int4:search", "int4-32:search"})
+  for (const char* name : {"nvfp4:search", "int3-64:search", "int4:search", "int4-32:search", "int5-32:search", "int6:search", "int8-64:search"})
     EXPECT_TRUE(MatchesOracle(Run(Quantizing(Named(name), DType::kBf16, input))));
 }
 

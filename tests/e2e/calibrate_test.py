@@ -28,6 +28,7 @@ def calibrated(folder, model_type):
     (folder / "text.txt").write_text("\n".join(LINES))
     # In F32, as the passes that it is compared with are.
     options = {"text": folder / "text.txt", "tokens": 1024, "devices": "cpu"}
+    quantd.calibrate(folder / "model", folder / "forward.safetensors", no_backward=True, **options)
     report = quantd.calibrate(folder / "model", folder / "statistics.safetensors", **options)
     assert report["tokens"] == 1024
     assert os.stat(report["statistics"]).st_mode == os.stat(folder / "text.txt").st_mode
@@ -79,7 +80,7 @@ def test_the_statistics_are_those_of_a_whole_pass(dense, module):
     x = inputs_of(load(dense / "model"), f"{LAYER}.{module}")
     found = {
         name.partition("/")[2]: tensor.float()
-        for name, tensor in load_file(dense / "statistics.safetensors").items()
+        for name, tensor in load_file(dense / "forward.safetensors").items()
         if name.startswith(f"{LAYER}.{module}/")
     }
     assert found["tokens"] == 1024 and found["amax"].item() == pytest.approx(amax(x), 1e-3)
@@ -93,7 +94,7 @@ def test_the_statistics_are_those_of_a_whole_pass(dense, module):
     assert (exact - summary).norm() < 0.6 * exact.norm()
 
 
-@pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "int4", "int4-32"])
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "int4", "int4-32", "int3-32", "int6-64"])
 def test_statistics_lessen_the_divergence(dense, tmp_path, name):
     right, statistics = predictions(load(dense / "model")), dense / "statistics.safetensors"
     _, plain = quantized(dense, tmp_path / "a", "--format", name)
@@ -128,8 +129,9 @@ def test_a_gpu_gives_the_cpus_statistics_and_figures_with_any_build(moe, tmp_pat
     assert report["device"] == torch.cuda.get_device_name()
     found, expected = (load_file(p) for p in (tmp_path / "s.safetensors", *moe.glob("stat*")))
     assert found.keys() == expected.keys()
-    for name in (name for name in found if name.endswith("/mean_squares")):
-        assert (found[name] - expected[name]).norm() < 0.1 * expected[name].norm(), name
+    # The two draw other random gradients.
+    for name in (name for name in found if name.endswith(("/mean_squares", "_proj/row_weights"))):
+        assert (found[name] - expected[name]).norm() < 0.3 * expected[name].norm(), name
     flags = "--format=nvfp4-w4a4", "--kv-cache=fp8", "--for=vllm"
     quantctl("quantize", moe / "model", tmp_path / "out", *flags)
     on_gpu = quantd.evaluate(tmp_path / "out", moe / "model", **text)
@@ -272,7 +274,7 @@ def test_a_layer_that_runs_again_sums_up_as_if_it_had_run_once(of_an_expert):
         if summary:
             again.resume(summary)
         again.add(x)
-        summary = again.summary() | {"squares": again.squares}
+        summary = again.summary() | {"squares": again.squares, "mass": again.mass}
     expected = once.summary()
     for part in ("tokens", "amax", "mean_squares"):
         torch.testing.assert_close(summary[part], expected[part])

@@ -123,6 +123,7 @@ def test_the_summary_says_first_that_little_was_quantized(tmp_path, model_type, 
     ("theirs", "ours"),
     [
         ("W4A16", "int4"),
+        ("W8A16", "int8"),
         ("FP8_DYNAMIC", "fp8-row"),
         ("FP8_BLOCK", "fp8-block"),
         ("NVFP4A16", "nvfp4"),

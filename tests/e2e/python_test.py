@@ -81,10 +81,10 @@ def test_slabs_give_the_bytes_of_one_item(client, shape):
         quantd.Client(small.tcp) as cut,
     ):
         formats = client.info().formats
-        assert len(formats) == 14
+        assert len(formats) == 27
         for form in formats:
             options = {"stochastic_seed": 3}
-            columns = shape[1] // 128 * 128 if form.name == "int4" else shape[1]
+            columns = shape[1] // 128 * 128 if form.name.startswith("int") else shape[1]
             if form.scale_type != "f32" and not form.inline_scales and shape[0] > 2:
                 options["scale_layout"] = "swizzled"
             if form.transposes and shape[0] > 2:

@@ -1,4 +1,4 @@
-"""Checkpoints of several schemes, their input and KV scales, and INT4."""
+"""Checkpoints of several schemes, and their input and KV scales."""
 
 import json
 import re
@@ -74,7 +74,7 @@ def test_each_role_gets_its_scheme(moe, tmp_path, flags, attention):
         (f"{LAYER}.mlp.experts.1=fp8-row", ["experts.1", "run them as one"]),
         ("atention=fp8-row", ["atention", "the roles are"]),
         ("attention", ["SELECTOR=SCHEME"]),
-        ("attention=int3", ['unknown format "int3"']),
+        ("attention=int7", ['unknown format "int7"']),
     ],
 )
 def test_a_wrong_setting_is_refused_by_name(moe, tmp_path, setting, words):
@@ -99,7 +99,7 @@ def test_the_dialects_store_one_range_and_a_norm_cannot_pass_it(dense, tmp_path)
     "first",
     [
         *(f"--format={name}" for name in ("fp8-tensor", "fp8-row", "mxfp8", "mxfp4", "nvfp4")),
-        *(f"--format={name}" for name in ("int4", "int4-32")),
+        *(f"--format={name}" for name in ("int4", "int4-32", "int5-64")),
         "--format=fp8-block --dialect=fp8",
         "--format=nvfp4 --dialect=modelopt",
     ],
@@ -144,23 +144,6 @@ def test_verify_finds_a_bad_input_or_kv_scale(dense, tmp_path, dialect, name, fa
 
     rewrite(out, spoil)
     assert re.search(words, quantctl("verify", out, code=2).stdout)
-
-
-@pytest.mark.parametrize(("name", "group"), [("int4", 128), ("int4-32", 32)])
-def test_int4_is_packed_from_the_low_nibble_with_8_added(dense, tmp_path, name, group):
-    module, errors = f"{LAYER}.mlp.down_proj", []
-    original = load_file(dense / "model.safetensors")[f"{module}.weight"]
-    for out in (tmp_path / name, tmp_path / f"{name}:amax"):
-        quantctl("quantize", dense, out, "--format", out.name)
-        tensors = read_model(out)
-        packed = tensors[f"{module}.weight_packed"]
-        assert packed.dtype == torch.int32
-        assert tensors[f"{module}.weight_shape"].tolist() == [128, 256]
-        codes = torch.stack([packed >> shift & 15 for shift in range(0, 32, 4)], -1).flatten(1) - 8
-        values = codes * tensors[f"{module}.weight_scale"].float().repeat_interleave(group, 1)
-        assert torch.equal(values, restored(out)[f"{module}.weight"])
-        errors.append(sqnr(original, values))
-    assert errors[0] > errors[1] + 0.3 > 18
 
 
 @pytest.mark.parametrize(

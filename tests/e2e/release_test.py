@@ -194,7 +194,7 @@ def statistics_in(path):
 def test_calibrate_gives_the_statistics_that_it_gave(stored, source):
     path = stored / f"statistics-{source}.safetensors"
     old_about, old = statistics_in(path.rename("old.safetensors"))
-    report = quantctl_json("calibrate", source, path.name, *TEXT)
+    report = quantctl_json("calibrate", source, path.name, *TEXT, "--no-backward")
     if source == "llama":
         assert_has_all_of(report, read_json(stored / "calibrate.json"))
     about, new = statistics_in(path)

@@ -18,7 +18,8 @@ from tests.support.models import same_bytes
 
 NAMES = [*FORMATS, "nvfp4:search", "nvfp4:subnormal", "nvfp4:training", "mxfp8:floor"]
 # The largest error of a round trip as a share of the norm, by the element's type.
-ERRORS = {"e4m3": 0.045, "e2m3": 0.05, "e5m2": 0.09, "e3m2": 0.09, "e2m1": 0.21, "int4": 0.27}
+ERRORS = {"e4m3": 0.045, "e2m3": 0.05, "e5m2": 0.09, "e3m2": 0.09, "e2m1": 0.21}
+ERRORS |= {f"int{bits}": 0.27 * 15 / (2**bits - 1) for bits in (3, 4, 5, 6, 8)}
 COUNTS = [144, 0, 3, 129]
 
 

@@ -6,7 +6,7 @@ import torch
 import quantd
 from tests.support.models import E2M1, same_bytes, weight
 
-FORMATS = ["nvfp4", "mxfp4", "int4", "int4-32"]
+FORMATS = ["nvfp4", "mxfp4", "int4", "int4-32", "int3-64", "int5-32", "int6", "int8-64"]
 pytestmark = pytest.mark.usefixtures("installed")
 
 

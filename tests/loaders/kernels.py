@@ -6,7 +6,7 @@ from tests.loaders import models
 from tests.loaders.gpus import GPUS
 from tests.loaders.kernel_limits import LimitError
 from tests.loaders.learn import Learner, merged
-from tests.loaders.trial import INT4, MIXED, W4A4, Case, Trial, where
+from tests.loaders.trial import INT4, MIXED, OTHER_WIDTHS, W4A4, Case, Trial, where
 from tools.architectures.shrink import tiny_configs
 
 # Hidden and inner sizes, on either side of each kernel's limits. "f16" is a model in that type.
@@ -53,7 +53,7 @@ class GpuTrial(Trial):
 
 
 def _targets_of(trial):
-    return [*trial.targets, *W4A4, *INT4, *MIXED]
+    return [*trial.targets, *W4A4, *INT4, *OTHER_WIDTHS, *MIXED]
 
 
 def learn_faults(trials, _):

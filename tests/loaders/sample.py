@@ -27,6 +27,9 @@ SAMPLE = {
         ("qwen3_moe", _case("mixed", ranks=2), ""),
         ("qwen3_moe", _case("mixed", "modelopt"), ""),
         ("llama", _case("int4-32"), ""),
+        ("qwen3_moe", _case("widths", ranks=2), ""),
+        ("llama", _case("embedding"), ""),
+        ("granitemoe", _case("embedding"), "embedding is quantized"),
         ("llama", _case("kv-cache"), ""),
     ],
     "sglang": [
@@ -45,6 +48,9 @@ SAMPLE = {
         ("qwen3_moe", _case("mxfp4"), "as gpt-oss's"),
         ("llama", _case("fp8-row", "modelopt"), "FP8 only by tensor"),
         ("granitemoe", _case("kv-cache"), "with KV scales"),
+        ("llama", _case("int5-32"), "4 or 8 bits"),
+        ("llama", _case("embedding"), "WRONG weights"),
+        ("llama", _case("head"), ""),
     ],
     "transformers": [
         ("llama", _case("nvfp4", "modelopt"), "does not read the modelopt dialect"),
@@ -56,6 +62,8 @@ SAMPLE = {
         ("phimoe", _case("fp8-row"), ""),
         ("modernbert", _case("fp8-row"), ""),
         ("llama", _case("int4"), ""),
+        ("qwen3_moe", _case("widths"), ""),
+        ("llama", _case("embedding"), "embedding is quantized"),
         ("t5", _case("fp8-row"), ""),
         ("nomic_bert", _case("nvfp4"), "Wqkv"),
     ],

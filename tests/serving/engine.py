@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import json
 import os
+import time
 
 os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_HOST_IP": "127.0.0.1"}
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
@@ -136,3 +137,13 @@ def losses(folder, windows):
             -place[token].logprob for place, token in zip(places[1:], tokens[1:], strict=True)
         ]
     return found
+
+
+def tokens_a_second(folder, steps=256):
+    """Of one request's steps, at the best of three."""
+    engine, seconds = start(folder, steps), []
+    for _ in range(3):
+        begun = time.perf_counter()
+        _generate(engine, PROMPT[:1], max_tokens=steps)
+        seconds.append(time.perf_counter() - begun)
+    return steps / min(seconds)

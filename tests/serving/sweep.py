@@ -24,9 +24,12 @@ from tests.support.programs import QUANTCTL
 
 CONTROL = "control"
 _FORMATS = "fp8-row fp8-tensor fp8-block mxfp8 mxfp4 nvfp4 nvfp4-w4a4 int4 int4-32"
+_FORMATS += " int3-32 int5-64 int6 int8-32"
 SCHEMES = [
     *(f"--format {name}" for name in _FORMATS.split()),
     "--recipe nvfp4-mixed",
+    "--format int6-64 --set attention=int5-32 --set embedding=int8-64 --set head=int6-32",
+    "--size 6.5bits --tokens 512",
     "--format fp8-row --kv-cache fp8",
     "--format fp8-block --dialect fp8",
     "--format mxfp4 --dialect mxfp4",

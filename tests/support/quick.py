@@ -37,8 +37,9 @@ QUICK = {
     },
     "round_trip_test.py": {"*[cuda*]": 60, "test_a*_gpu_*": 2},
     "training_test.py": {"*[cuda*]": 60, "test_a_graph_*": 1, "test_bench_*": 1},
-    "statistics_test.py": {"test_the_outputs_error_falls_and_any_back_end_agrees[64-*]": 4},
+    "statistics_test.py": {"test_the_outputs_error_falls_and_any_back_end_agrees[64-*]": 8},
     "release_test.py": {"test_a_checkpoint_is_read_and_its_files_are_made_again[*-moe-cal*]": 1},
+    "size_test.py": {"test_every_device_makes_the_same_choice": 1},
     "bench_test.py": {"test_large_batches_pass_the_check[*]": 2},
     "findings_test.py": {"test_a_real_gpu_has_readings": 1},
 }

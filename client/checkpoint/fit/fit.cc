@@ -30,25 +30,64 @@ int64_t BytesFor(double bits, const Fit& fit) {
   return static_cast<int64_t>(bits * static_cast<double>(fit.weights) / 8);
 }
 
-// Who must take the output. A later one is for a size that those before cannot meet.
-std::vector<std::vector<Loader>> AudiencesOf(const Drafts& drafts) {
+bool NamesNobody(const Audience& audience) {
+  return !audience.unguarded && audience.loaders.empty();
+}
+
+// Who must take the output. They are the same at every size, so more bytes never give more error.
+std::vector<Loader> LoadersOf(const Drafts& drafts) {
   const Audience& audience = drafts.target().audience;
-  if (audience.unguarded || !audience.loaders.empty()) return {audience.loaders};
+  if (!NamesNobody(audience)) return audience.loaders;
   std::vector<Loader> usual = {Loader::kVllm, Loader::kTransformers};
   std::erase_if(usual, [&](Loader loader) {
     return !drafts.chooser().views()[static_cast<size_t>(loader)].untested.empty();
   });
-  if (usual.size() < 2) return {usual};
-  return {usual, {usual[0]}, {usual[1]}};
+  return usual;
 }
 
-absl::Status TooSmall(const Drafts& drafts, const Fit& fit, int64_t smallest) {
-  const bool stacks = std::ranges::count(drafts.survey().weights(), Reason::kStackForEngines,
-                                         &Survey::Weight::obstacle) > 0;
-  return Invalid(absl::StrFormat(
-      "--size %s cannot be met: the smallest that can is %d bytes, or %.2fbits%s",
-      drafts.target().spec.size(), smallest, std::ceil(fit.BitsIn(smallest) * 100) / 100,
-      stacks ? "; to quantize the experts too, give --for vllm or --for sglang" : ""));
+// The job as it would be with --for vllm, which allows the most: the experts of any model, and
+// often the embedding.
+class ForVllm {
+ public:
+  // Null if the target says whom it is for, or could not be for vLLM.
+  static std::unique_ptr<ForVllm> Of(const Model& model, const Target& target,
+                                     const ErrorTable& table, int64_t max_file_bytes) {
+    if (!NamesNobody(target.audience)) return nullptr;
+    const Target own = target.For(target.audience.With({Loader::kVllm}));
+    absl::StatusOr<std::unique_ptr<Drafts>> drafts = Drafts::Of(model, own);
+    if (!drafts.ok()) return nullptr;
+    absl::StatusOr<Menu> menu = Menu::Of(**drafts, table);
+    if (!menu.ok()) return nullptr;
+    return std::make_unique<ForVllm>(*std::move(drafts), *std::move(menu), max_file_bytes);
+  }
+
+  ForVllm(std::unique_ptr<Drafts> drafts, Menu menu, int64_t max_file_bytes)
+      : drafts_(std::move(drafts)),
+        menu_(std::move(menu)),
+        search_(*drafts_, menu_, {Loader::kVllm}, max_file_bytes) {}
+
+  Search& search() { return search_; }
+
+ private:
+  const std::unique_ptr<Drafts> drafts_;
+  const Menu menu_;
+  Search search_;
+};
+
+std::string DescribeSmallest(const Fit& fit, int64_t bytes) {
+  return absl::StrFormat("%d bytes, or %.2fbits", bytes, std::ceil(fit.BitsIn(bytes) * 100) / 100);
+}
+
+// `for_vllm` may be null.
+absl::Status TooSmall(const Target& target, const Fit& fit, int64_t smallest, ForVllm* for_vllm) {
+  std::string hint;
+  if (for_vllm != nullptr) {
+    QD_ASSIGN_OR_RETURN(const auto its, for_vllm->search().Smallest());
+    if (its && its->cost.bytes < smallest)
+      hint = "; with --for vllm it is " + DescribeSmallest(fit, its->cost.bytes);
+  }
+  return Invalid("--size ", target.spec.size(), " cannot be met: the smallest that can is ",
+                 DescribeSmallest(fit, smallest), hint);
 }
 
 // What a job with one scheme would be told, or else a loader's objection.
@@ -91,16 +130,15 @@ void DrawCurve(const Search& search, const Cost& smallest, Fit& fit) {
   }
 }
 
-void WarnIfVllmGains(const Model& model, const Target& target, const ErrorTable& table, Fit& fit) {
-  if (target.audience.unguarded || !target.audience.loaders.empty()) return;
-  const absl::StatusOr<Fit> alone =
-      FitToSize(model, target.For(target.audience.With({Loader::kVllm})), table);
-  const double own = fit.chosen->forecast_kl.value_or(0);
-  if (!alone.ok() || alone->chosen->forecast_kl.value_or(0) >= kMuchBetter * own) return;
-  fit.warnings.push_back(absl::StrFormat(
-      "with --for vllm, which lets transformers fail, the forecast KL divergence is %.3g and not "
-      "%.3g",
-      alone->chosen->forecast_kl.value_or(0), own));
+absl::Status WarnIfVllmGains(ForVllm& for_vllm, double own, Fit& fit) {
+  QD_ASSIGN_OR_RETURN(const auto its, for_vllm.search().BestIn(fit.limit));
+  if (its && its->cost.error < kMuchBetter * own) {
+    fit.warnings.push_back(absl::StrFormat(
+        "with --for vllm, which lets other loaders fail, the forecast KL divergence is %.3g and "
+        "not %.3g",
+        its->cost.error, own));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -112,30 +150,26 @@ absl::StatusOr<Fit> FitToSize(const Model& model, const Target& target, const Er
   Fit fit{.weights = WeightsIn(drafts->survey())};
   const SizeLimit size = target.size.value_or(SizeLimit{});
   fit.limit = size.bytes + BytesFor(size.bits, fit);
-  int64_t least = INT64_MAX;
-  std::string objection;
-  for (const std::vector<Loader>& loaders : AudiencesOf(*drafts)) {
-    Search search(*drafts, menu, loaders, max_file_bytes);
-    QD_ASSIGN_OR_RETURN(const std::optional<Search::Found> best, search.BestIn(fit.limit));
-    QD_ASSIGN_OR_RETURN(const std::optional<Search::Found> smallest, search.Smallest());
-    objection = search.first_objection();
-    if (!smallest || !smallest->draft.CastsAny()) continue;
-    least = std::min(least, smallest->cost.bytes);
-    if (!best) continue;
-    if (!best->draft.CastsAny()) {
-      return Invalid(model.path.native(), " fits --size ", target.spec.size(),
-                     " unquantized: it takes ", FormatBytes(static_cast<double>(best->cost.bytes)));
-    }
-    Chosen chosen = *best->draft.target.chosen;
-    if (!table.empty()) chosen.forecast_kl = best->cost.error;
-    fit.chosen = std::make_shared<Chosen>(std::move(chosen));
-    fit.bytes = best->cost.bytes;
-    QD_RETURN_IF_ERROR(Describe(*drafts, menu, best->draft, fit));
-    DrawCurve(search, smallest->cost, fit);
-    if (!table.empty()) WarnIfVllmGains(model, target, table, fit);
-    return fit;
+  Search search(*drafts, menu, LoadersOf(*drafts), max_file_bytes);
+  QD_ASSIGN_OR_RETURN(const std::optional<Search::Found> best, search.BestIn(fit.limit));
+  QD_ASSIGN_OR_RETURN(const std::optional<Search::Found> smallest, search.Smallest());
+  if (!smallest || !smallest->draft.CastsAny())
+    return NoChoice(model, menu, search.first_objection());
+  const auto for_vllm = ForVllm::Of(model, target, table, max_file_bytes);
+  if (!best) return TooSmall(target, fit, smallest->cost.bytes, for_vllm.get());
+  if (!best->draft.CastsAny()) {
+    return Invalid(model.path.native(), " fits --size ", target.spec.size(),
+                   " unquantized: it takes ", FormatBytes(static_cast<double>(best->cost.bytes)));
   }
-  return least == INT64_MAX ? NoChoice(model, menu, objection) : TooSmall(*drafts, fit, least);
+  Chosen chosen = *best->draft.target.chosen;
+  if (!table.empty()) chosen.forecast_kl = best->cost.error;
+  fit.chosen = std::make_shared<Chosen>(std::move(chosen));
+  fit.bytes = best->cost.bytes;
+  QD_RETURN_IF_ERROR(Describe(*drafts, menu, best->draft, fit));
+  DrawCurve(search, smallest->cost, fit);
+  if (for_vllm && !table.empty())
+    QD_RETURN_IF_ERROR(WarnIfVllmGains(*for_vllm, best->cost.error, fit));
+  return fit;
 }
 
 }  // namespace quantd

@@ -31,7 +31,7 @@ void CheckInEngine(Trial& trial, size_t index, const Scheme& scheme) {
   const int bits = scheme.format->element_bits;
   // WNA16_SUPPORTED_BITS, in SGLang.
   if (trial.Is(Loader::kSglang) && scheme.format->integer && bits != 4 && bits != 8 &&
-      !IsEnd(layer.info.role))
+      layer.info.role != Role::kEmbedding)
     trial.Add(Effect::kRaises, "bits", "it raises for integers of other than 4 or 8 bits", cure);
   // CompressedTensorsEmbeddingWNA16Int leaves a gap at the end of each word.
   if (trial.Is(Loader::kVllm) && layer.info.role == Role::kEmbedding && 32 % bits != 0) {

@@ -74,7 +74,10 @@ void CheckFault(Trial& trial, const Json& fault) {
 void CheckEnd(Trial& trial, size_t index) {
   const Layer& layer = trial.layers[index];
   const std::string_view role = NameOf(layer.info.role);
-  const Json& seen = Member(*trial.view.ends, role);
+  Json seen = Member(*trial.view.ends, role);
+  // It has no method for a quantized embedding, and most of its models skip what they cannot place.
+  if (seen.is_null() && trial.Is(Loader::kSglang) && layer.info.role == Role::kEmbedding)
+    seen = "wrong";
   const std::span cure(&index, 1);
   if (seen.is_null() || !layer.scheme.value().format->integer) {
     trial.Add(Effect::kUntested, role,
