@@ -1,8 +1,10 @@
 #include "kernels/c/quantd.h"
 
+#include <array>
 #include <exception>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "kernels/c/run.h"
 
@@ -119,13 +121,18 @@ const char* Answer(const Body& body) {
 int quantd_describe(int index, quantd_format* format) {
   if (index < 0 || index >= std::ssize(quantd::kFormats)) return 0;
   const quantd::FormatInfo& info = quantd::kFormats[index];
-  // NOLINTBEGIN(bugprone-suspicious-stringview-data-usage): each is a whole literal.
-  *format = {info.name.data(),         NameOf(info.rules[0]).data(),
-             info.element_type.data(), info.scale_type.data(),
-             info.element_bits,        info.region_rows,
-             info.region_columns,      info.inline_scales,
-             info.has_global_scale};
-  // NOLINTEND(bugprone-suspicious-stringview-data-usage)
+  static const auto* const names = [] {
+    auto* all = new std::vector<std::array<std::string, 4>>;
+    for (const quantd::FormatInfo& one : quantd::kFormats) {
+      all->push_back({std::string(one.name), std::string(NameOf(one.rules[0])),
+                      std::string(one.element_type), std::string(one.scale_type)});
+    }
+    return all;
+  }();
+  const auto& [name, rule, element, scale] = (*names)[index];
+  *format = {name.c_str(),        rule.c_str(),       element.c_str(),
+             scale.c_str(),       info.element_bits,  info.region_rows,
+             info.region_columns, info.inline_scales, info.has_global_scale};
   return 1;
 }
 

@@ -80,7 +80,7 @@ def test_a_pattern_never_reaches_the_ends(dense, tmp_path):
     ("flags", "words"),
     [
         ("--set=embedding=int5-32 --for=vllm", "only in 4 or 8 bits"),
-        ("--set=head=nvfp4 --for=vllm", "integers"),
+        ("--set=head=nvfp4 --for=vllm", "only the integer schemes"),
         ("--set=embedding=int8 --for=transformers", "embedding is quantized"),
         ("--set=embedding=int8", "WRONG"),
         ("--set=mlp=int5 --for=sglang", "4 or 8 bits"),
