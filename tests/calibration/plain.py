@@ -161,6 +161,8 @@ def gradients(folder, sequences):
             seen.clear()
             logits = [call(ids).logits for ids in sequences]
             sum(one.sin().sum() for one in logits).backward()
-            joined = {k: [torch.cat(side) for side in zip(*v, strict=True)] for k, v in seen.items()}
+            joined = {
+                k: [torch.cat(side) for side in zip(*v, strict=True)] for k, v in seen.items()
+            }
             return joined, sum(one[..., 0].numel() for one in logits)
     return {}, 0

@@ -125,8 +125,10 @@ TEST_P(CastTest, ZeroRegionsComeBackAsZeros) {
       const std::vector<float> restored =
           Floats(Run(Dequantizing(format, DType::kF32, job.cast.window, Output(job))));
       EXPECT_THAT(std::span(restored).first(128), Each(0)) << NameOf(format);
-      EXPECT_THAT(std::span(restored).last(128),
-                  Each(testing::FloatNear(second_row, format->integer ? 0.07 : 1e-6)))
+      // The largest magnitude lies half a step past the largest integer.
+      const float error =
+          format->integer ? 1.05F / ((1 << format->element_bits) - 1) + 0x1p-8F : 1e-6F;
+      EXPECT_THAT(std::span(restored).last(128), Each(testing::FloatNear(second_row, error)))
           << NameOf(format);
     }
   }

@@ -167,7 +167,8 @@ float Fp8Scale(float amax, const Options& options) {
 
 float IntegerScale(const Layout& layout, const std::vector<float>& region, const Options& options) {
   constexpr std::array<float, 10> kUsual = {0, 0.25, -0.25, 0.5, -0.5, 0.75, -0.75, 1, -1, 1.25};
-  constexpr std::array<float, 10> kOfEight = {0, -0.75, -1.5, -2.25, -3, -3.75, -4.5, -5.25, -6, -6.75};
+  constexpr std::array<float, 10> kOfEight = {0,     -0.75, -1.5,  -2.25, -3,
+                                              -3.75, -4.5,  -5.25, -6,    -6.75};
   std::vector<std::tuple<float, size_t, float>> ranked;
   float first = 0;
   for (const float more : layout.bits() == 8 ? kOfEight : kUsual) {
@@ -179,7 +180,8 @@ float IntegerScale(const Layout& layout, const std::vector<float>& region, const
     std::vector<float> sums(region.size() / 16);
     for (size_t i = 0; i < region.size(); ++i) {
       const float scaled = region[i] * (1 / s);
-      const float difference = scaled - std::nearbyint(std::clamp(scaled, -layout.offset(), layout.offset() - 1));
+      const float difference =
+          scaled - std::nearbyint(std::clamp(scaled, -layout.offset(), layout.offset() - 1));
       sums[i / 16] += difference * difference;
     }
     for (size_t step = 1; step < sums.size(); step *= 2) {
@@ -285,7 +287,8 @@ uint32_t EncodeElement(const Layout& layout, float x, float factor, const Option
   if (!std::isfinite(x)) return 0x7F;
   const float scaled = layout.fp8() ? x / factor : x * factor;
   if (layout.integer()) {
-    const double t = std::clamp(scaled, -layout.offset(), layout.offset() - 1), inner = std::trunc(t);
+    const double t = std::clamp(scaled, -layout.offset(), layout.offset() - 1),
+                 inner = std::trunc(t);
     if (!options.seed) return static_cast<uint32_t>(std::nearbyint(t) + layout.offset());
     const bool out = std::ldexp(RandomBits(*options.seed, index) >> 8, -24) < std::fabs(t - inner);
     return static_cast<uint32_t>(inner + (out ? std::copysign(1.0, t) : 0) + layout.offset());
@@ -417,8 +420,9 @@ std::vector<float> Dequantize(const std::string& format, const Quantized& input,
     for (int64_t i = 0, bit = layout.FirstBitOf(row, column); i < layout.bits(); ++i, ++bit)
       code |= (input.data[bit / 8] >> bit % 8 & 1U) << i;
     if (layout.mx4() && code == 8) code = 0;
-    values.push_back(
-        (layout.integer() ? static_cast<float>(code) - layout.offset() : layout.element->Value(code)) * scale);
+    values.push_back((layout.integer() ? static_cast<float>(code) - layout.offset()
+                                       : layout.element->Value(code)) *
+                     scale);
   }
   return values;
 }

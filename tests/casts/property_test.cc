@@ -263,7 +263,7 @@ TEST_P(CastTest, StochasticRoundingIsUnbiased) {
     // The first column fixes the scale, and the others lie between codes.
     Matrix input = Filled(kRows, 32, 0);
     for (int64_t i = 0; i < kRows * 32; ++i)
-      input.values[i] = i % 16 == 0 ? -3 : 0.173F * static_cast<float>(i % 32 - 15);
+      input.values[i] = i % 16 == 0 ? -3 : 0.157F * static_cast<float>(i % 32 - 15);
     const HostCast job = Run(Quantizing(format, DType::kF32, input, {.stochastic_seed = 7}));
     const std::vector<float> restored = oracle::Dequantize(
         NameOf(format), {job.parts[kData], job.parts[kScale], job.cast.GlobalScale(job.result)},
@@ -271,9 +271,10 @@ TEST_P(CastTest, StochasticRoundingIsUnbiased) {
     for (int64_t column = 0; column < 32; ++column) {
       double sum = 0;
       for (int64_t row = 0; row < kRows; ++row) sum += restored[row * 32 + column];
-      // Five standard errors, where the widest gap between codes is 2 / 2^mantissa_bits.
-      EXPECT_NEAR(sum / kRows, input.at(0, column),
-                  5 * std::ldexp(1, -format->mantissa_bits) / std::sqrt(kRows))
+      // Five standard errors, each of at most half of the widest gap between codes.
+      const double gap = format->integer ? 6.0 / ((1 << format->element_bits) - 1)
+                                         : std::ldexp(2, -format->mantissa_bits);
+      EXPECT_NEAR(sum / kRows, input.at(0, column), 5 * gap / 2 / std::sqrt(kRows))
           << NameOf(format);
     }
     EXPECT_NE(job.parts[kData],
@@ -303,7 +304,8 @@ TEST_P(CastTest, SearchesOrdinaryValuesExactly) {
   std::mt19937_64 random(7);
   Matrix input = Filled(128, 2048, 0);
   std::ranges::generate(input.values, [&] { return std::normal_distribution<float>()(random); });
-  for (const char* name : {"nvfp4:search", "int3-64:search", "int4:search", "int4-32:search", "int5-32:search", "int6:search", "int8-64:search"})
+  for (const char* name : {"nvfp4:search", "int3-64:search", "int4:search", "int4-32:search",
+                           "int5-32:search", "int6:search", "int8-64:search"})
     EXPECT_TRUE(MatchesOracle(Run(Quantizing(Named(name), DType::kBf16, input))));
 }
 

@@ -31,7 +31,7 @@ def test_views_into_one_allocation_give_the_bytes_of_a_copy(client, daemon):
     block = weight(512, 1024).cuda()
     views = [block[128:384], block[:64, 130:258], block.flatten()[1 : 1 + 96 * 128].view(96, 128)]
     formats = client.info().formats
-    assert len(formats) == 14
+    assert len(formats) == 27
     for form in formats:
         options = {"orientation": "both"} if form.transposes else {}
         copied = client.quantize([view.cpu() for view in views], form.name, **options)

@@ -20,7 +20,7 @@ SHAPES = [(1, 5120), (3, 2, 128), (131, 672), (2, 33024), (70, 4096)]
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_every_plain_cast_gives_the_daemons_bytes(client, randn, dtype):
     formats = client.info().formats
-    assert len(formats) == 14
+    assert len(formats) == 27
     for form in formats:
         ways = [{}, {"stochastic_seed": 5}]
         ways += [{"orientation": "both"}] * form.transposes

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.models import read_files, read_model, same_bytes, sqnr, weight, write_model
+from tests.support.models import read_files, read_model, same_bytes, weight, write_model
 from tests.support.programs import QUANTCTL, peak_memory_of, quantctl, quantctl_json, refusal
 from tests.support.tiny import save_model
 

@@ -154,7 +154,10 @@ def test_the_wrong_file_is_refused_and_left_alone(dense, moe, tmp_path):
 
 
 def test_python_and_a_remote_job_write_the_same(dense, tmp_path):
-    first, options = dense.first["size"], {"loaders": ["vllm"], "size": dense.first["size"]["bytes"]}
+    first, options = (
+        dense.first["size"],
+        {"loaders": ["vllm"], "size": dense.first["size"]["bytes"]},
+    )
     report = quantd.quantize_checkpoint(dense.model, tmp_path / "a", errors=dense.errors, **options)
     assert report["size"]["layers"] == first["layers"]
     (tmp_path / "host").mkdir()

@@ -59,7 +59,7 @@ class Engine:
         return ["weight"] if is_packed or isinstance(module, self.Linear) else []
 
     def weights(self, folder, ends=False, **place):
-        """Every parameter as the engine would compute with it. `ends` adds what gives the logits."""
+        """Every parameter as the engine would compute with it. `ends` adds the head."""
         tensors = tensors_of(folder)
         model = self.fill(self.build(folder, **place), tensors)
         found, head = {}, [("its head", self.head_of(model))] if ends else []

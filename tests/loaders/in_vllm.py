@@ -24,10 +24,8 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
 from vllm.model_executor.layers.quantization.compressed_tensors import (
     compressed_tensors,
+    compressed_tensors_embedding,
     compressed_tensors_moe,
-)
-from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_embedding import (
-    CompressedTensorsEmbeddingWNA16Int,
 )
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import registry
@@ -145,7 +143,9 @@ class Loader(Engine):
 
     def head_of(self, model):
         def take(_self, head, *_, **__):
-            if isinstance(head.quant_method, CompressedTensorsEmbeddingWNA16Int):
+            if isinstance(
+                head.quant_method, compressed_tensors_embedding.CompressedTensorsEmbeddingWNA16Int
+            ):
                 head.quant_method.apply(head)
             heads.append(head)
             return torch.zeros(1, head.org_vocab_size)

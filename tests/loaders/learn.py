@@ -119,7 +119,7 @@ class Learner:
                 self._learn_ranks(sound[0], [target])
 
     def ends(self):
-        """What it does with a quantized embedding, and with a head. Empty if that cannot be told."""
+        """What it does with a quantized embedding and head. Empty if that cannot be told."""
         trial = self.trial
         if not trial.takes(ends=True) or trial.run(Case(INT4[0], promised=False)).effect != "loads":
             return {}

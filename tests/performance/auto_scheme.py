@@ -42,9 +42,13 @@ def auto_round(options, tokenizer, records, out):
         for bits in (3, 4, 5, 6, 8)
         for group in options.groups
     ]
-    scheme = AutoScheme(options.bits, schemes, FUSED, low_gpu_mem_usage=False, low_cpu_mem_usage=False)
+    scheme = AutoScheme(
+        options.bits, schemes, FUSED, low_gpu_mem_usage=False, low_cpu_mem_usage=False
+    )
     data = {"dataset": str(records), "nsamples": options.windows, "seqlen": options.window}
-    tuner = AutoRound(model, tokenizer, scheme=scheme, iters=options.steps, low_cpu_mem_usage=False, **data)
+    tuner = AutoRound(
+        model, tokenizer, scheme=scheme, iters=options.steps, low_cpu_mem_usage=False, **data
+    )
     model, chosen = tuner.quantize()
     seconds = time.perf_counter() - start
     plain = transformers.AutoModelForCausalLM.from_pretrained(options.model)
@@ -76,14 +80,22 @@ def main():
         seconds, size = auto_round(options, tokenizer, records, theirs)
         rows = [(theirs, seconds, size)]
         data = "--text", records, "--tokens", options.windows * options.window
-        for name, flags in {"quantd": [], "quantd, ends kept": ["--set=embedding=keep", "--set=head=keep"]}.items():
+        for name, flags in {
+            "quantd": [],
+            "quantd, ends kept": ["--set=embedding=keep", "--set=head=keep"],
+        }.items():
             out, start = Path(folder, name), time.perf_counter()
             quantctl("quantize", options.model, out, "--size", size, "--for=vllm", *data, *flags)
             rows.append((out, time.perf_counter() - start, scoring.bytes_of(out)))
 
         def row_of(row):
             out, seconds, size = row
-            return out.name, f"{size / 1e6:.1f} MB", f"{seconds:.1f} s", scoring.divergences(options, out)
+            return (
+                out.name,
+                f"{size / 1e6:.1f} MB",
+                f"{seconds:.1f} s",
+                scoring.divergences(options, out),
+            )
 
         scoring.print_rows(options, row_of, rows)
 

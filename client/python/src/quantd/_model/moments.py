@@ -56,7 +56,7 @@ class Moments:
         self._earlier: tuple[int, torch.Tensor, torch.Tensor] | None = None
 
     def resume(self, summary: dict[str, torch.Tensor]) -> None:
-        """Goes on from a summary with `squares` and `mass`, for a layer that the model runs again."""
+        """Goes on from a summary with `squares` and `mass`, for a layer that is run again."""
         self.tokens, self.amax = int(summary["tokens"]), summary["amax"][0]
         self.squares, self.mass = summary["squares"].clone(), summary["mass"].clone()
         low_rank = summary.get("low_rank", self.amax.new_zeros(len(self.squares), 0)).float()
