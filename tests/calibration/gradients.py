@@ -1,19 +1,24 @@
 """Holds the statistics of the backward pass to those of one through the whole plain model."""
 
-from collections import defaultdict
 from unittest import mock
 
 from safetensors.torch import load_file
 
-from quantd._model import backward, calibrate
+from quantd._model import backward, calibrate, weigh
 from tests.calibration import plain
 
 _TOLERANCE = 0.01
 
 
 def _weighted(request):
-    """With the gradient of the sum of the logits' sines, in place of a random one."""
-    with mock.patch.object(backward, "gradient_of_logits", lambda logits, _: logits.cos()):
+    """With the gradient of the sum of the logits' sines, in place of a random one.
+
+    Each token is a run of its own, since the plain model's batches are not quantd's.
+    """
+    with (
+        mock.patch.object(backward, "gradient_of_logits", lambda logits, _: logits.cos()),
+        mock.patch.object(weigh, "_RUN", 1),
+    ):
         report = calibrate.run(request)
     return load_file(request.statistics) if report["backward_tokens"] else None
 
@@ -22,27 +27,22 @@ def _differs(found, expected):
     return not (found - expected).norm() <= _TOLERANCE * expected.norm()
 
 
-def faults(request, source, sequences, shared, compared):
+def faults(request, source, sequences, compared):
     """Adds each module that it could compare to `compared`: the plain linear layers."""
     if (statistics := _weighted(request)) is None:
         yield "it is not run backward"
         return
     seen, predictions = plain.gradients(source, sequences)
-    listing, of_inputs = request.model["tensors"], defaultdict(dict)
     for module, (x, gradient) in seen.items():
-        stored = listing.get(f"{module}.weight")
+        stored = request.model["tensors"].get(f"{module}.weight")
         if not stored or stored["experts"] or not (stored["linear"] or module == "lm_head"):
             continue
         compared.append(module)
         rows = statistics.get(f"{module}/row_weights")
         if rows is None or _differs(rows, gradient.square().sum(0) / predictions):
             yield f"{module} has other weights for its rows"
-        of_inputs[shared.get(module, module)][module] = x, gradient.square().sum(1)
-    for key, modules in of_inputs.items():
-        if not {one for one, its in shared.items() if its == key} <= modules.keys():
-            continue
-        x, weights = modules[key][0], sum(weights for _, weights in modules.values())
+        weights = gradient.square().sum(1)
         if len(x) >= 32 and weights.sum() > 0:
             squares, trust = weights @ x.square() / weights.sum(), len(x) / (len(x) + 256)
-            if _differs(statistics[f"{key}/mean_squares"], squares.mean().lerp(squares, trust)):
-                yield f"{key} has other weighted mean squares"
+            if _differs(statistics[f"{module}/mean_squares"], squares.mean().lerp(squares, trust)):
+                yield f"{module} has other weighted mean squares"

@@ -221,7 +221,7 @@ def check(folder, work, server):
     tolerance = ROUNDS_ITS_CACHE.get(folder.name.partition("@")[0], _TOLERANCE)
     faults += _check_caches(seen, statistics, read_model(work / "out"), tolerance)
     compared = []
-    faults += gradients.faults(Request(**request), source, sequences, shared, compared)
+    faults += gradients.faults(Request(**request), source, sequences, compared)
     if seen.logits[0] is not None:
         faults += _check_evaluate(work, source, sequences, seen, flags)
     return {

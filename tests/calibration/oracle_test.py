@@ -71,10 +71,8 @@ def test_the_oracle_sees_too_few_tokens_and_a_cache_that_is_missed(monkeypatch):
 def test_gradients_are_compared_and_a_lost_one_is_seen(results, monkeypatch):
     assert results["llama"]["gradients"] == 15
     assert all(results[name]["gradients"] > 3 for name in ("t5", "granitemoe", "llama@classifier"))
-    reach = weigh.Weigher._reach
-    monkeypatch.setattr(
-        weigh.Weigher, "_reach", lambda self, x, key, its: reach(self, x, key, its.sign())
-    )
+    mixed = weigh.mixed
+    monkeypatch.setattr(weigh, "mixed", lambda x, its, weights: mixed(x, its, weights.square()))
     assert "other weighted mean squares" in dict(sweep.sweep(["phi3"]))["phi3"]["why"]
 
 
@@ -83,3 +81,16 @@ def test_the_random_gradient_has_the_divergences_curvature():
     found = backward.gradient_of_logits(logits.expand(50000, 4), torch.Generator().manual_seed(0))
     p = logits.softmax(0)
     torch.testing.assert_close(found.T @ found / 50000, p.diag() - p.outer(p), atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 0.02)])
+def test_tokens_of_a_run_count_together_where_their_gradients_agree(dtype, tolerance):
+    random = torch.Generator().manual_seed(0)
+    x, gradient = (torch.randn(600, size, generator=random).add(1).to(dtype) for size in (24, 8))
+    gradient[5], gradient[300:400] = 0, gradient[300]
+    rows = weigh.mixed(x, gradient, gradient.float().square().sum(1)).double()
+    x, pairs = x.double(), [one @ one.T for one in gradient.double().split(256)]
+    pairs = torch.block_diag(*pairs)
+    expected = x.T @ (pairs + 0.1 * pairs.diag().diag()) @ x / 1.1
+    assert rows.shape == x.shape
+    assert (rows.T @ rows - expected).norm() < tolerance * expected.norm()

@@ -103,6 +103,19 @@ def test_statistics_lessen_the_divergence(dense, tmp_path, name):
     assert divergence(right, predictions(better)) < 0.7 * divergence(right, predictions(plain))
 
 
+def test_modules_that_share_an_input_are_each_cast_by_their_own_gradients(dense, tmp_path):
+    path, own = dense / "statistics.safetensors", f"{LAYER}.self_attn.k_proj"
+    with safe_open(path, "pt") as file:
+        fewer = {name: one for name, one in load_file(path).items() if not name.startswith(own)}
+        save_file(fewer, tmp_path / "fewer.safetensors", file.metadata())
+    for out, statistics in (("a", path), ("b", tmp_path / "fewer.safetensors")):
+        flags = "--format=int4-32", "--statistics", statistics
+        report = quantctl_json("quantize", dense / "model", tmp_path / out, *flags)
+        assert sum(row.get("statistics", False) for row in report["tensors"]) == 14
+    a, b = read_model(tmp_path / "a"), read_model(tmp_path / "b")
+    assert {name.rpartition(".")[0] for name in a if not a[name].equal(b[name])} == {own}
+
+
 def test_each_expert_has_statistics_of_its_own_tokens(moe, tmp_path):
     statistics = moe / "statistics.safetensors"
     counts = [
@@ -254,8 +267,8 @@ def test_a_long_text_is_sampled_at_every_place_in_a_window_alike(window):
     found = moments.summary()
     assert found["tokens"] == len(x) and found["amax"] == amax(x)
     low_rank = found["low_rank"].float()
-    # The leading eigenvalue is 1.5, of which what the least four have is left on the diagonal.
-    assert (low_rank[0] @ low_rank[1]).item() == pytest.approx(0.63, abs=0.05)
+    # Their mean product is 1, of which two rounds find this much.
+    assert (low_rank[0] @ low_rank[1]).item() == pytest.approx(0.85, abs=0.05)
 
 
 @pytest.mark.parametrize("of_an_expert", [False, True])

@@ -156,7 +156,9 @@ std::string Statistics::KeyOf(std::string_view module) const {
 
 absl::StatusOr<std::optional<StatisticsInput>> Statistics::Of(std::string_view module,
                                                               int64_t columns) const {
-  const auto found = inputs_.find(KeyOf(module));
+  // Modules that share an input weigh it each by its own gradients.
+  auto found = inputs_.find(std::string(module));
+  if (found == inputs_.end()) found = inputs_.find(KeyOf(module));
   if (found == inputs_.end()) return std::nullopt;
   const Shape& shape = found->second.mean_squares->shape;
   if (shape == Shape{columns}) return found->second;

@@ -62,7 +62,9 @@ class _Pass:
     def _after_head(self, head: Any, args: Any, logits: Tensor) -> Tensor:
         stored = self._model.stored_in(head)
         name = next((name for name in stored if stored[name]["role"] == "head"), "lm_head.weight")
-        matrix = Matrix({name: {"shape": head.weight.shape, "experts": ""}}, is_stack=False)
+        matrix = Matrix(
+            {name: {"shape": head.weight.shape, "experts": "", "role": "head"}}, is_stack=False
+        )
         return self._weigher.on_result(matrix, args[0], logits)
 
     def _on_output(self, _: int, output: Output) -> None:
@@ -115,13 +117,14 @@ def weighted(
     progress: Callable[[float], None],
 ) -> dict[str, Tensor]:
     """The tensors of the forward pass, with the moments weighted, and weights for the rows."""
-    weigher = Weigher(model, work, shared)
+    weigher = Weigher(model, work)
     (back := _Pass(model, weigher, progress)).run(batches, work)
     found, tensors = weigher.tensors(back.predictions), dict(plain)
     for name, tensor in found.items():
         key, _, part = name.rpartition("/")
         if part in ("mean_squares", "low_rank"):
-            if found[f"{key}/tokens"] >= min(int(plain.get(f"{key}/tokens", 0)), _ENOUGH_TOKENS):
+            in_all = int(plain.get(f"{shared.get(key, key)}/tokens", 0))
+            if found[f"{key}/tokens"] >= min(in_all, _ENOUGH_TOKENS):
                 tensors[name] = tensor
         elif part == "row_weights":
             tensors[name] = tensor

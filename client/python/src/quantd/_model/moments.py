@@ -11,7 +11,10 @@ RANK = 64
 _EXPERT_ROWS = 1024
 # With fewer tokens an expert has no statistics. With the second count, they have half their weight.
 _LEAST_TOKENS, _HALF_TRUST = 32, 256
-_ITERATIONS = 4
+# For each round of the search for U, its products with H. An expert gets only the first.
+_ITERATIONS = 4, 2
+# The daemon adds this share to each entry of the diagonal.
+_DAMPING = 0.1
 # The K x K matrix costs most of a forward pass, and a low rank needs no more tokens than this.
 _MOST_SAMPLED = 65536
 
@@ -24,19 +27,25 @@ def sampling_step(tokens: int, window: int) -> int:
     return next(step for step in itertools.count(least) if math.gcd(step, window) == 1)
 
 
-def _leading(times: _Times, diagonal: torch.Tensor, rank: int) -> torch.Tensor:
-    """U, for the matrix with this diagonal that `times` multiplies by."""
+def _leading(times: _Times, diagonal: torch.Tensor, rank: int, rounds: int) -> torch.Tensor:
+    """U, with each row over the root of the diagonal, for the matrix that `times` multiplies by."""
     size, root = len(diagonal), diagonal.sqrt()[:, None]
     inverse = torch.where(root > 0, 1 / root, 0)
     basis = torch.randn(size, min(2 * rank, size), generator=torch.Generator().manual_seed(0))
-    basis = basis.to(diagonal.device)
-    for _ in range(_ITERATIONS):
-        basis = torch.linalg.qr(inverse * times(inverse * basis)).Q
-    values, vectors = torch.linalg.eigh(basis.T @ (inverse * times(inverse * basis)))
-    values, vectors = values[-rank:], basis @ vectors[:, -rank:]
-    others = ((diagonal > 0).sum() - values.sum()) / (size - rank)
-    unit: torch.Tensor = vectors * (values - others.clamp(min=0)).clamp(min=0).sqrt()
-    return unit.div_(unit.norm(dim=1, keepdim=True).clamp(min=1))
+    basis, unit = basis.to(diagonal.device), torch.zeros_like(root)
+    for iterations in _ITERATIONS[:rounds]:
+        # Each input is measured against what U does not yet explain of it.
+        rest = (1 + _DAMPING - unit.square().sum(1, keepdim=True)).sqrt()
+        scale, damping = inverse / rest, _DAMPING * (root > 0) / rest.square()
+        for _ in range(iterations):
+            basis = torch.linalg.qr(scale * times(scale * basis) + damping * basis).Q
+        product = scale * times(scale * basis) + damping * basis
+        values, vectors = torch.linalg.eigh(basis.T @ product)
+        values, vectors = values[-rank:], basis @ vectors[:, -rank:]
+        others = (damping.sum() * (1 + 1 / _DAMPING) - values.sum()) / (size - rank)
+        unit = rest * vectors * (values - others.clamp(min=0)).clamp(min=0).sqrt()
+        unit /= unit.norm(dim=1, keepdim=True).clamp(min=1)
+    return unit
 
 
 class Moments:
@@ -66,14 +75,10 @@ class Moments:
             low_rank * (self.mass * (1 + _HALF_TRUST / self.tokens)).sqrt().float(),
         )
 
-    def add(self, x: torch.Tensor, weights: torch.Tensor | None = None) -> None:
-        """`x` has a row for each token. With no `weights`, each counts as one."""
+    def add(self, x: torch.Tensor, mass: torch.Tensor | None = None) -> None:
+        """`x` has a row for each token. If they have been weighted, `mass` is the weights' sum."""
         self.amax = torch.maximum(self.amax, torch.linalg.vector_norm(x, torch.inf))
-        self.mass += len(x) if weights is None else weights.sum()
-        if weights is not None:
-            # F16 lacks the range.
-            x = x.bfloat16() if x.dtype == torch.float16 else x
-            x = x * weights.sqrt().to(x.dtype)[:, None]
+        self.mass += len(x) if mass is None else mass
         self.squares += torch.linalg.vector_norm(x, dim=0, dtype=torch.float32).double().square()
         if self._products is None:
             if self._sampled < _EXPERT_ROWS:
@@ -115,5 +120,6 @@ class Moments:
         trust = self.tokens / (self.tokens + _HALF_TRUST)
         found["mean_squares"] = torch.lerp(own.mean() if prior is None else prior, own, trust)
         rank = min(RANK, len(own) // 2, self.tokens // 16)
-        unit = _leading(*self._with_earlier(*self._sums()), rank)
+        rounds = 1 if self._products is None else len(_ITERATIONS)
+        unit = _leading(*self._with_earlier(*self._sums()), rank, rounds)
         return found | {"low_rank": (unit * (own * trust).sqrt()[:, None]).bfloat16()}

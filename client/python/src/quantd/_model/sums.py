@@ -22,7 +22,7 @@ class Sums:
         self._files: dict[str, Path] = {}
         self._written = 0
 
-    def add(self, key: str, x: Tensor, of_an_expert: bool, weights: Tensor | None = None) -> None:
+    def add(self, key: str, x: Tensor, of_an_expert: bool, mass: Tensor | None = None) -> None:
         if x.numel() == 0:
             return
         if key not in self._moments:
@@ -31,7 +31,7 @@ class Sums:
                 self._moments[key].resume(self._earlier(key, x.device))
         if of_an_expert:
             self.of_experts.add(key)
-        self._moments[key].add(x.reshape(-1, x.shape[-1]), weights)
+        self._moments[key].add(x.reshape(-1, x.shape[-1]), mass)
 
     def _earlier(self, key: str, device: torch.device) -> dict[str, Tensor]:
         with safe_open(self._files[key], "pt") as file:

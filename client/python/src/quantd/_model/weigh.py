@@ -1,4 +1,4 @@
-"""Sums up each linear layer's inputs again, with each token weighted by its output's gradient."""
+"""Sums up each linear layer's inputs again, weighted by the gradients at its output."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,15 +11,19 @@ from quantd._model.layered import LayeredModel, Matrix
 from quantd._model.sums import Sums
 from quantd._model.watching import Observer
 
+# The errors of this many neighbouring tokens are taken to act together.
+_RUN = 256
+# Of each token's own weight, so that a run's matrix has a Cholesky factor.
+_RIDGE = 0.1
+
 
 @dataclass(eq=False)
 class _Input:
     """One tensor that some modules were given."""
 
     x: Tensor
-    # For each key of the statistics, the weights of its tokens so far.
+    # For each key of an expert's statistics, the weights of its tokens so far.
     weights: dict[str, Tensor] = field(default_factory=dict)
-    of_experts: bool = False
 
 
 def _watched(y: Tensor) -> Tensor:
@@ -35,17 +39,36 @@ def _sums_of_squares(gradient: Tensor, dim: int) -> Tensor:
     return sums
 
 
+def _rows_of(x: Tensor) -> Tensor:
+    """In a type with the range for weights."""
+    return x.reshape(-1, x.shape[-1]).to(torch.bfloat16 if x.dtype == torch.float16 else x.dtype)
+
+
+def _in_runs(rows: Tensor) -> Tensor:
+    return torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % _RUN)).unflatten(0, (-1, _RUN))
+
+
+def mixed(x: Tensor, gradient: Tensor, weights: Tensor) -> Tensor:
+    """Rows y with Σ y yᵀ = Σ (g_t·g_s) x_t x_sᵀ over the pairs in each run, but for the ridge."""
+    x, root = _rows_of(x), weights.sqrt()[:, None]
+    unit = _in_runs((_rows_of(gradient) / root).nan_to_num_(0, 0, 0))
+    cosines = unit @ unit.mT / (1 + _RIDGE)
+    cosines.diagonal(dim1=1, dim2=2).fill_(1)
+    factor = torch.linalg.cholesky_ex(cosines).L * _in_runs(root)
+    rows: Tensor = factor.mT.to(x.dtype) @ _in_runs(x)
+    return rows.flatten(0, 1)[: len(x)]
+
+
 class Weigher(Observer):
-    def __init__(self, model: LayeredModel, work: Path, shared: dict[str, str]) -> None:
-        """`shared` is what the forward pass found."""
-        self._sums, self._shared = Sums(work / "weighted", step=1), shared
+    def __init__(self, model: LayeredModel, work: Path) -> None:
+        self._sums = Sums(work / "weighted", step=1)
         self._tables = {
             tuple(tensor["shape"]): name.removesuffix(".weight")
             for name, tensor in model.listing["tensors"].items()
             if tensor["role"] == "embedding"
         }
         self._last: tuple[Tensor, int, _Input] | None = None
-        # Those whose gradients have come since `flush`.
+        # Experts' inputs whose gradients have come since `flush`.
         self._reached: dict[_Input, None] = {}
         # For each output row, the sum of its squared gradients: of this layer, and of the others.
         self._rows: dict[str, Tensor] = {}
@@ -60,9 +83,9 @@ class Weigher(Observer):
             self._last = x, x._version, _Input(x.detach().clone())
         return self._last[2]
 
-    def _reach(self, given: _Input, key: str, gradient: Tensor) -> None:
-        given.weights[key] = _sums_of_squares(gradient, 1) + given.weights.get(key, 0)
-        self._reached[given] = None
+    def _add(self, key: str, x: Tensor, weights: Tensor, of_an_expert: bool = False) -> None:
+        x = _rows_of(x)
+        self._sums.add(key, x * weights.sqrt().to(x.dtype)[:, None], of_an_expert, weights.sum())
 
     def _on_gradient(self, matrix: Matrix, given: _Input, gradient: Tensor) -> None:
         if matrix.is_stack and matrix.expert is None:
@@ -71,19 +94,24 @@ class Weigher(Observer):
                 own = x.any(-1)
                 self._on_gradient(Matrix(matrix.stored, True, expert), _Input(x[own]), its[own])
             return
-        rows, given.of_experts = _sums_of_squares(gradient, 0), matrix.of_experts
+        rows = _sums_of_squares(gradient, 0)
         if matrix.is_stack:
             self._add_rows(expert_key(matrix, matrix.expert), rows)
-        keys = {expert_key(matrix, matrix.expert)} if matrix.of_experts else set()
+        weights = _sums_of_squares(gradient, 1)
         for name, tensor in matrix.stored.items() if not matrix.is_stack else ():
             module = name.removesuffix(".weight")
             # Where transformers splits or joins a weight on load, its rows count alike.
             whole = len(matrix.stored) == 1 and tensor["shape"][0] == len(rows)
             self._add_rows(module, rows if whole else rows.mean(0, keepdim=True))
-            if not matrix.of_experts:
-                keys.add(self._shared.get(module, module))
-        for key in keys:
-            self._reach(given, key, gradient)
+            if tensor["role"] == "head":
+                # An error in one token's logits reaches no other token.
+                self._add(module, given.x, weights)
+            elif not matrix.of_experts:
+                self._sums.add(module, mixed(given.x, gradient, weights), False, weights.sum())
+        if matrix.of_experts:
+            key = expert_key(matrix, matrix.expert)
+            given.weights[key] = weights + given.weights.get(key, 0)
+            self._reached[given] = None
 
     def on_result(self, matrix: Matrix, x: Tensor, y: Tensor) -> Tensor:
         if not torch.is_grad_enabled() or y.numel() == 0:
@@ -104,8 +132,7 @@ class Weigher(Observer):
             # index_add_ has no fixed order on a GPU.
             sums = torch.zeros(size).index_add_(0, ids.flatten().cpu(), weights.cpu())
             self._add_rows(module, sums)
-            unit = (gradient / weights.sqrt()[:, None]).where(weights[:, None] > 0, 0)
-            self._reached[_Input(unit, {module: weights})] = None
+            self._sums.add(module, gradient, False, weights.sum())
 
         rows.register_hook(on_gradient)
         return rows
@@ -114,7 +141,7 @@ class Weigher(Observer):
         """Follows each backward pass through a layer, or a head."""
         for given in self._reached:
             for key, weights in given.weights.items():
-                self._sums.add(key, given.x, given.of_experts, weights)
+                self._add(key, given.x, weights, of_an_expert=True)
             given.weights = {}
         self._reached, self._last = {}, None
 
