@@ -106,8 +106,8 @@ def test_errors_name_the_item(client):
     assert caught.value.item == 1
     with pytest.raises(ValueError, match="item 1: float64 is not"):
         client.quantize([good, np.ones(32)], "mxfp4")
-    with pytest.raises(ValueError, match=r"unknown format 'int3'.*nvfp4"):
-        client.quantize([good], "int3")
+    with pytest.raises(ValueError, match=r"unknown format 'int7'.*nvfp4"):
+        client.quantize([good], "int7")
     with pytest.raises(ValueError, match="give a list"):
         client.quantize(good, "nvfp4")
     (q,) = client.quantize([good], "nvfp4")

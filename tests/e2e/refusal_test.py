@@ -73,7 +73,7 @@ def test_a_nan_weight_is_named(tmp_path, name, tensor, poison):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("int3", "fp8-block"), ("nvfp4:best", "amax, search"), ("mx4", "no loader reads")],
+    [("int7", "fp8-block"), ("nvfp4:best", "amax, search"), ("mx4", "no loader reads")],
 )
 def test_an_unusable_format_is_named_with_the_choices(source, tmp_path, name, cause):
     line = refusal("quantize", source, tmp_path / "out", "--format", name)

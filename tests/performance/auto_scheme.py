@@ -3,7 +3,7 @@
 python3 -m tests.performance.auto_scheme MODEL --text A --prose B --code C
 
 It needs `pip install auto-round`. AutoRound's size is that of its codes and 16-bit scales, with no
-headers, and its time leaves out imports, loading and writing. quantd's are those of whole commands.
+headers, and its time leaves out writing. Both times begin with the process.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import torch
 import transformers
 from auto_round import AutoRound, AutoScheme
@@ -36,7 +37,6 @@ def auto_round(options, tokenizer, records, out):
     """Its seconds and its bytes. `out` gets the values that its codes stand for."""
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model)
     sizes = {name: one.nbytes for name, one in model.named_parameters()}
-    start = time.perf_counter()
     schemes = [
         QuantizationScheme(bits=bits, group_size=group, sym=True, data_type="int", act_bits=16)
         for bits in (3, 4, 5, 6, 8)
@@ -50,7 +50,7 @@ def auto_round(options, tokenizer, records, out):
         model, tokenizer, scheme=scheme, iters=options.steps, low_cpu_mem_usage=False, **data
     )
     model, chosen = tuner.quantize()
-    seconds = time.perf_counter() - start
+    seconds = time.time() - psutil.Process().create_time()
     plain = transformers.AutoModelForCausalLM.from_pretrained(options.model)
     for name, its in chosen.items():
         if its["bits"] < 16:

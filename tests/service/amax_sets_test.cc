@@ -124,7 +124,7 @@ TEST_F(AmaxSetTest, ADeviceMayBeLostAtAnyLaunch) {
 TEST_F(AmaxSetTest, AnItemThatFailsTakesItsOwnSetWithIt) {
   const std::vector<std::pair<std::string, std::string>> faults = {
       {"input { plain { values { file { offset: 1000000000 } } } }", "lie outside"},
-      {"format: 'int3'", "unknown format"},
+      {"format: 'int7'", "unknown format"},
       {"format: 'mxfp4'", "amax_set is for fp8-tensor and nvfp4"},
       {"amax: 1", "amax_set is for"},
       {"global_scale: 1", "amax_set is for"},

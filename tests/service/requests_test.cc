@@ -10,7 +10,7 @@ using Code = absl::StatusCode;
 
 TEST_F(ServiceTest, ABadItemDoesNotFailItsNeighbours) {
   const std::vector<std::pair<std::string, std::string>> faults = {
-      {"format: 'int3'", "unknown format \"int3\""},
+      {"format: 'int7'", "unknown format \"int7\""},
       {"input { shape: [2] }", "2 columns are not a multiple of the mxfp8 block, 32"},
       {"input { shape: [64] }", "values: has 128 bytes, and the shape needs 8192"},
       {"input { shape: [-32] }", "negative or too large"},
