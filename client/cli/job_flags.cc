@@ -69,7 +69,7 @@ class Flags {
     return Add("source", "SRC", source)
         .Add("destination", "DST", destination)
         .Add("overwrite", "", "Replaces DST if it exists")
-        .Add("dry_run", "", "Prints the plan from the headers alone, and writes nothing")
+        .Add("dry_run", "", "Prints the plan from the headers, and writes no checkpoint")
         .Revision();
   }
 

@@ -44,5 +44,6 @@ def faults(request, source, sequences, compared):
         weights = gradient.square().sum(1)
         if len(x) >= 32 and weights.sum() > 0:
             squares, trust = weights @ x.square() / weights.sum(), len(x) / (len(x) + 256)
-            if _differs(statistics[f"{module}/mean_squares"], squares.mean().lerp(squares, trust)):
+            found = statistics.get(f"{module}/mean_squares")
+            if found is None or _differs(found, squares.mean().lerp(squares, trust)):
                 yield f"{module} has other weighted mean squares"

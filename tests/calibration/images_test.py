@@ -93,7 +93,9 @@ def test_the_statistics_and_the_figures_are_those_of_the_whole_model(model, tmp_
     chats.append(chat({"type": "image", "path": str(tmp_path / "a.png")}))
     data = write_lines(tmp_path / "chats.jsonl", [{"messages": one} for one in chats])
     flags = "--text", data, "--devices=cpu"
-    quantctl("calibrate", model, tmp_path / "s.safetensors", *flags)
+    quantctl("calibrate", model, tmp_path / "s.safetensors", *flags, "--no-backward")
+    report = quantctl_json("calibrate", model, tmp_path / "weighted.safetensors", *flags)
+    assert report["backward_tokens"] == report["tokens"]
     whole = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
     seen, losses = [], []
     layer = whole.model.language_model.layers[1].mlp.down_proj

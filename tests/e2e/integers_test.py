@@ -1,10 +1,11 @@
 """Checkpoints of integers, and of a quantized embedding or head."""
 
 import json
+import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.support.models import integers_in, read_model, same_bytes, sqnr
 from tests.support.programs import quantctl, quantctl_json, refusal
@@ -58,8 +59,9 @@ def test_codes_fill_words_from_the_low_bit_with_no_gaps(dense, tmp_path, bits, g
 )
 def test_a_tied_pair_is_stored_apart(tied, tmp_path, embedding, head):
     out, flags = tmp_path / "out", (f"--set=embedding={embedding}", f"--set=head={head}")
-    quantctl("quantize", tied, out, "--format=int4-32", *flags, "--for=vllm")
+    report = quantctl_json("quantize", tied, out, "--format=int4-32", *flags, "--for=vllm")
     assert json.loads((out / "config.json").read_text())["tie_word_embeddings"] is False
+    assert report["input_bytes"] == sum(one.nbytes for one in read_model(tied).values())
     original, wide = load_file(tied / "model.safetensors")[f"{EMBEDDING}.weight"], restored(out)
     for module, name in ((EMBEDDING, embedding), ("lm_head", head)):
         if name == "keep":
@@ -69,6 +71,16 @@ def test_a_tied_pair_is_stored_apart(tied, tmp_path, embedding, head):
         assert torch.equal(values, wide[f"{module}.weight"])
         assert sqnr(original, values) > 6 * int(name[3]) - 5
     quantctl("verify", out, "--against", tied)
+
+
+def test_a_pair_that_is_stored_under_the_heads_name_stays_tied(tied, tmp_path):
+    source, tensors = shutil.copytree(tied, tmp_path / "source"), read_model(tied)
+    tensors["lm_head.weight"] = tensors.pop(f"{EMBEDDING}.weight")
+    save_file(tensors, source / "model.safetensors")
+    job = "quantize", source, tmp_path / "out", "--for=transformers"
+    assert "tied to another layer" in refusal(*job, "--format=int8", "--set=head=int8")
+    report = quantctl_json(*job, "--size=7bits", "--dry-run")
+    assert [row["action"] for row in report["tensors"] if "lm_head" in row["name"]] == ["keep"]
 
 
 def test_a_pattern_never_reaches_the_ends(dense, tmp_path):
@@ -83,6 +95,7 @@ def test_a_pattern_never_reaches_the_ends(dense, tmp_path):
         ("--set=head=nvfp4 --for=vllm", "only the integer schemes"),
         ("--set=embedding=int8 --for=transformers", "embedding is quantized"),
         ("--set=embedding=int8", "WRONG"),
+        ("--set=lm_head=int8", "by its role, which is head"),
         ("--set=mlp=int5 --for=sglang", "4 or 8 bits"),
     ],
 )

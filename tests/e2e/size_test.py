@@ -62,7 +62,8 @@ def test_it_fits_is_near_its_forecast_and_beats_one_scheme(request, tmp_path, ki
     assert 0.98 * bytes_of(plain) < bytes_of(out) == size["bytes"] <= bytes_of(plain)
     found = one.divergence(out)
     assert found < 0.8 * one.divergence(plain)
-    assert size["forecast_kl"] == pytest.approx(found, 0.35)
+    # No gradient tells of a router that turns to another expert.
+    assert size["forecast_kl"] == pytest.approx(found, 0.5 if kind == "moe" else 0.3)
     quantctl("verify", out, "--against", one.model)
 
 
@@ -132,11 +133,28 @@ def test_a_size_too_small_is_refused_before_any_work_with_one_that_is_met(dense,
         ("--size=6bits --format=nvfp4", "--size"),
         ("--size=6bits --dialect=modelopt", "only the compressed-tensors dialect"),
         ("--size=6bits --no-backward", "backward"),
+        ("--size=7bits --skip=model", "no layer that it may quantize"),
+        ("--size=7bits --set=embedding=int8", "with --for vllm it finds some"),
         ("--format=nvfp4 --errors=e", "--size"),
     ],
 )
 def test_flags_that_cannot_be_are_refused(dense, tmp_path, flags, words):
     assert words in refusal("quantize", dense.model, tmp_path / "out", *flags.split())
+
+
+def test_a_quantized_source_that_fits_is_not_cast_again(dense, tmp_path):
+    quantctl("quantize", dense.model, tmp_path / "fp8", "--format=fp8-row")
+    job, size = ("quantize", tmp_path / "fp8", tmp_path / "out"), bytes_of(tmp_path / "fp8")
+    assert "as it is" in refusal(*job, "--size", size)
+    assert quantctl_json(*job, "--size", size - 1, "--dry-run")["size"]["bytes"] < size
+
+
+def test_a_forecast_says_what_it_leaves_out(dense, tmp_path):
+    whole = dense.run(tmp_path / "a", "8bits", "--set=mlp=int3-32")["size"]
+    assert "forecast_is_partial" not in whole
+    assert whole["forecast_kl"] > 2 * dense.first["size"]["forecast_kl"]
+    assert dense.run(tmp_path / "b", "8bits", "--set=mlp=mxfp4")["size"]["forecast_is_partial"]
+    assert "not counting the error" in (tmp_path / "b/README.md").read_text()
 
 
 def test_the_wrong_file_is_refused_and_left_alone(dense, moe, tmp_path):

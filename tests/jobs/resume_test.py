@@ -169,7 +169,7 @@ def test_a_record_that_cannot_be_read_costs_no_other_job_anything(held):
     texts = [
         paths[0].read_text()[:100],
         paths[1].read_text().replace('"version": 1', '"version": 2'),
-        paths[2].read_text().replace('"format"', '"size"'),
+        paths[2].read_text().replace('"format"', '"flavour"'),
     ]
     for path, text in zip(paths, texts, strict=False):
         path.write_text(text)

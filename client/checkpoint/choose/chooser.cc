@@ -268,10 +268,14 @@ absl::Status Chooser::CheckSettingsApply(const Draft& draft) const {
   for (const auto& [index, example] : examples) {
     if (example.second) continue;
     const std::optional<Reason> reason = ReasonOf(OutcomeOf(draft, example.first));
+    const Role role = layers_[example.first].info.role;
     return Invalid(
         "--set ", target.spec.settings(static_cast<int>(index - target.of_recipe)),
         " can be carried out for no layer; for one, ", layers_[example.first].module, ": ",
-        reason ? TextOf(*reason) : "its shape does not fit the blocks, so give it fp8-row");
+        reason ? TextOf(*reason) : "its shape does not fit the blocks, so give it fp8-row",
+        IsEnd(role) && reason == ObstacleOf(layers_[example.first].info.kind)
+            ? absl::StrCat("; name it by its role, which is ", NameOf(role))
+            : "");
   }
   return absl::OkStatus();
 }

@@ -10,6 +10,14 @@
 #include "client/checkpoint/steps/modules.h"
 
 namespace quantd {
+namespace {
+
+std::string_view HeadHint(Tie tie) {
+  return tie == Tie::kFast ? "; this model's head stays tied to its embedding"
+                           : "; name it by its role, which is head";
+}
+
+}  // namespace
 
 absl::StatusOr<Survey> Survey::Of(const Model& model, const Architecture& architecture,
                                   const Target& target, const std::set<std::string>& too_lossy,
@@ -23,6 +31,7 @@ absl::StatusOr<Survey> Survey::Of(const Model& model, const Architecture& archit
   for (Step& step : wide) faults.Add(self.Add(std::move(step), /*tied=*/false));
   if (std::optional<Step> head = self.TiedHead()) faults.Add(self.Add(*std::move(head), true));
   QD_RETURN_IF_ERROR(faults.status());
+  self.KeepTieWithNoEmbedding();
   self.ShareExpertsObstacles();
   QD_RETURN_IF_ERROR(self.FindLayers());
   QD_RETURN_IF_ERROR(self.CheckPatterns());
@@ -48,14 +57,27 @@ std::optional<Step> Survey::TiedHead() const {
   const bool named = std::ranges::any_of(target_.settings, [](const Setting& setting) {
     return IsAnyOf(setting.selector, {NameOf(Role::kEmbedding), NameOf(Role::kHead)});
   });
+  const std::string name = absl::StrCat(kUsualHead, ".weight");
+  const bool stored = std::ranges::any_of(weights_, [&](const Weight& one) {
+    return one.info.role == Role::kHead || one.wide.name == name;
+  });
   if ((!named && !target_.size) || architecture_.tie() != Tie::kLoose ||
-      embedding == weights_.end() ||
-      std::ranges::count(weights_, Kind::kHead, [](const Weight& one) { return one.info.kind; }) >
-          0)
+      embedding == weights_.end() || stored)
     return std::nullopt;
   Step head = embedding->wide;
-  head.name = head.wide_output().tensor.name = absl::StrCat(kUsualHead, ".weight");
+  head.name = head.wide_output().tensor.name = name;
   return head;
+}
+
+// Some sources store a tied pair under the head's name. Untying would leave no embedding.
+void Survey::KeepTieWithNoEmbedding() {
+  const auto role_of = [](const Weight& weight) { return weight.info.role; };
+  if (architecture_.tie() != Tie::kLoose ||
+      std::ranges::count(weights_, Role::kEmbedding, role_of) > 0)
+    return;
+  for (Weight& weight : weights_) {
+    if (weight.info.role == Role::kHead && !weight.obstacle) weight.obstacle = Reason::kTied;
+  }
 }
 
 // An end is quantized by its role's name or by --size, and never by a pattern that covers it.
@@ -92,7 +114,8 @@ absl::Status Survey::CheckPatterns() {
       continue;
     return Invalid("--set ", target_.spec.settings(static_cast<int>(index - target_.of_recipe)),
                    " can be carried out for no layer; for one, ", name,
-                   " is not a linear layer with a weight of its own");
+                   " is not a linear layer with a weight of its own",
+                   name == kUsualHead ? HeadHint(architecture_.tie()) : "");
   }
   return absl::OkStatus();
 }

@@ -57,6 +57,7 @@ class Survey {
   std::optional<Reason> UsersObstacle(const Step& step);
   std::optional<Reason> OwnObstacle(const Weight& weight);
   absl::Status Split(Weight& weight);
+  void KeepTieWithNoEmbedding();
   void ShareExpertsObstacles();
   absl::Status FindLayers();
   absl::Status CheckPatterns();

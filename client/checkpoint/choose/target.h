@@ -42,6 +42,13 @@ struct Chosen {
   std::map<std::string, Scheme> schemes;
   // Absent for a guess.
   std::optional<double> forecast_kl;
+  // Whether that leaves out layers to which --set gives a scheme that is not measured.
+  bool forecast_is_partial = false;
+
+  // To follow the forecast in a sentence.
+  std::string_view Caveat() const {
+    return forecast_is_partial ? ", not counting the error of what --set names" : "";
+  }
 };
 
 // As --format takes them.

@@ -19,6 +19,7 @@ absl::StatusOr<ErrorTable> Parse(std::string_view text) {
   }
   ErrorTable table;
   for (const auto& [module, errors] : Member(json, "layers").items()) {
+    if (!errors.is_object()) return Invalid("its errors for ", module, " are not by format");
     for (const auto& [format, error] : errors.items()) {
       if (!error.is_number() || error < 0 || error > kLargestError)
         return Invalid("its error for ", module, " in ", format, " is ", error.dump());

@@ -26,18 +26,23 @@ int64_t WeightsIn(const Survey& survey) {
   return std::max<int64_t>(count, 1);
 }
 
-int64_t BytesFor(double bits, const Fit& fit) {
-  return static_cast<int64_t>(bits * static_cast<double>(fit.weights) / 8);
+int64_t FileBytesOf(const Model& model) {
+  int64_t bytes = 0;
+  for (const auto& shard : model.shards) {
+    const std::vector<TensorEntry>& tensors = shard->header.tensors;
+    if (!tensors.empty()) bytes += tensors.back().offset + tensors.back().bytes;
+  }
+  return bytes;
 }
 
-bool NamesNobody(const Audience& audience) {
-  return !audience.unguarded && audience.loaders.empty();
+int64_t BytesFor(double bits, const Fit& fit) {
+  return static_cast<int64_t>(bits * static_cast<double>(fit.weights) / 8);
 }
 
 // Who must take the output. They are the same at every size, so more bytes never give more error.
 std::vector<Loader> LoadersOf(const Drafts& drafts) {
   const Audience& audience = drafts.target().audience;
-  if (!NamesNobody(audience)) return audience.loaders;
+  if (audience.unguarded || !audience.loaders.empty()) return audience.loaders;
   std::vector<Loader> usual = {Loader::kVllm, Loader::kTransformers};
   std::erase_if(usual, [&](Loader loader) {
     return !drafts.chooser().views()[static_cast<size_t>(loader)].untested.empty();
@@ -49,10 +54,10 @@ std::vector<Loader> LoadersOf(const Drafts& drafts) {
 // often the embedding.
 class ForVllm {
  public:
-  // Null if the target says whom it is for, or could not be for vLLM.
+  // Null if the target names a loader, or could not be for vLLM.
   static std::unique_ptr<ForVllm> Of(const Model& model, const Target& target,
                                      const ErrorTable& table, int64_t max_file_bytes) {
-    if (!NamesNobody(target.audience)) return nullptr;
+    if (!target.audience.loaders.empty()) return nullptr;
     const Target own = target.For(target.audience.With({Loader::kVllm}));
     absl::StatusOr<std::unique_ptr<Drafts>> drafts = Drafts::Of(model, own);
     if (!drafts.ok()) return nullptr;
@@ -91,7 +96,8 @@ absl::Status TooSmall(const Target& target, const Fit& fit, int64_t smallest, Fo
 }
 
 // What a job with one scheme would be told, or else a loader's objection.
-absl::Status NoChoice(const Model& model, const Menu& menu, const std::string& objection) {
+absl::Status NoChoice(const Model& model, const Menu& menu, const std::string& objection,
+                      ForVllm* for_vllm) {
   const auto finest = std::ranges::max_element(Candidates(), {}, [](const Scheme& scheme) {
     return std::pair(scheme.format->element_bits, -scheme.format->region_columns);
   });
@@ -100,7 +106,15 @@ absl::Status NoChoice(const Model& model, const Menu& menu, const std::string& o
                    {.headers_only = true})
           .status();
   if (!status.ok() && objection.empty()) return status;
-  return Invalid("--size finds no scheme that the loaders take; for one, ", objection);
+  if (objection.empty())
+    return Invalid("--size finds no layer that it may quantize to make the model smaller");
+  std::optional<Search::Found> its;
+  if (for_vllm != nullptr) {
+    QD_ASSIGN_OR_RETURN(its, for_vllm->search().Smallest());
+  }
+  return Invalid("--size finds no scheme that the loaders take; for one, ", objection,
+                 its && its->draft.CastsAny() ? "; with --for vllm it finds some"
+                                              : "; --for none writes it for no loader");
 }
 
 absl::Status Describe(const Drafts& drafts, const Menu& menu, const Draft& draft, Fit& fit) {
@@ -150,12 +164,17 @@ absl::StatusOr<Fit> FitToSize(const Model& model, const Target& target, const Er
   Fit fit{.weights = WeightsIn(drafts->survey())};
   const SizeLimit size = target.size.value_or(SizeLimit{});
   fit.limit = size.bytes + BytesFor(size.bits, fit);
+  // To cast it again could only add error.
+  if (DeclaresQuantization(model) && FileBytesOf(model) <= fit.limit) {
+    return Invalid(model.path.native(), " fits --size ", target.spec.size(), " as it is: it takes ",
+                   FormatBytes(static_cast<double>(FileBytesOf(model))));
+  }
   Search search(*drafts, menu, LoadersOf(*drafts), max_file_bytes);
   QD_ASSIGN_OR_RETURN(const std::optional<Search::Found> best, search.BestIn(fit.limit));
   QD_ASSIGN_OR_RETURN(const std::optional<Search::Found> smallest, search.Smallest());
-  if (!smallest || !smallest->draft.CastsAny())
-    return NoChoice(model, menu, search.first_objection());
   const auto for_vllm = ForVllm::Of(model, target, table, max_file_bytes);
+  if (!smallest || !smallest->draft.CastsAny())
+    return NoChoice(model, menu, search.first_objection(), for_vllm.get());
   if (!best) return TooSmall(target, fit, smallest->cost.bytes, for_vllm.get());
   if (!best->draft.CastsAny()) {
     return Invalid(model.path.native(), " fits --size ", target.spec.size(),
@@ -163,6 +182,10 @@ absl::StatusOr<Fit> FitToSize(const Model& model, const Target& target, const Er
   }
   Chosen chosen = *best->draft.target.chosen;
   if (!table.empty()) chosen.forecast_kl = best->cost.error;
+  chosen.forecast_is_partial = std::ranges::any_of(best->draft.layers, [](const Layer& layer) {
+    return layer.scheme &&
+           std::ranges::count(Candidates(), layer.scheme->name(), &Scheme::name) == 0;
+  });
   fit.chosen = std::make_shared<Chosen>(std::move(chosen));
   fit.bytes = best->cost.bytes;
   QD_RETURN_IF_ERROR(Describe(*drafts, menu, best->draft, fit));

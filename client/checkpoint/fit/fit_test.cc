@@ -21,8 +21,8 @@ class FitTest : public testing::Test {
     model_ = &models_.emplace_back(source.Open().value());
     table_ = {};
     int number = 0;
-    for (const Fit::OfLayer& layer : FitTo("8bits", "loaders: 'vllm'").value().layers)
-      Weigh(layer.module, 1 + number++ * 7 % 10);
+    const Fit guess = FitTo("8bits", "loaders: 'vllm'").value();
+    for (const Fit::OfLayer& layer : guess.layers) Weigh(layer.module, 1 + number++ * 7 % 10);
   }
 
   void Weigh(const std::string& module, double delicacy) {
@@ -128,12 +128,13 @@ TEST_F(FitTest, TransformersGetsOneSchemeForAllExperts) {
   Weigh("model.layers.0.mlp.experts.2.down_proj", 1e3);
   ASSERT_OK_AND_ASSIGN(const Fit fit, FitTo("7bits", "loaders: 'transformers'"));
   EXPECT_THAT(SchemesOf(fit, "experts"), SizeIs(1));
+  EXPECT_GT(SchemesOf(fit).size(), 1);
 }
 
 TEST_F(FitTest, ObeysSetAndSkip) {
   Use(TestModel::Llama(2));
   ASSERT_OK_AND_ASSIGN(const Fit fit,
-                       FitTo("8bits", "settings: 'attention=fp8-row' skip: 'model.layers.1.mlp'"));
+                       FitTo("10bits", "settings: 'attention=fp8-row' skip: 'model.layers.1.mlp'"));
   EXPECT_EQ(SchemesOf(fit, "self_attn"), std::set<std::string>{"fp8-row"});
   EXPECT_THAT(SchemesOf(fit, "1.mlp"), testing::IsEmpty());
   EXPECT_LE(fit.bytes, fit.limit);

@@ -40,6 +40,9 @@ int64_t LeastBytesOf(const Step& step) {
 absl::StatusOr<Menu> Menu::Of(const Drafts& drafts, const ErrorTable& table) {
   Menu self(drafts);
   const Draft bare = drafts.With({});
+  const auto measured = [&](const Layer& layer) { return table.layers.contains(layer.module); };
+  if (!table.empty() && std::ranges::none_of(bare.layers, measured))
+    return Invalid("the table of errors names none of this model's layers");
   QD_ASSIGN_OR_RETURN(std::vector<int64_t> kept, BytesOfLayers(drafts, bare, &self.base_.bytes));
   for (const Survey::Weight& weight : drafts.survey().weights()) {
     if (weight.tied && weight.layer && !bare.QuantizesAnEnd())
@@ -97,7 +100,9 @@ std::vector<Menu::Option> Menu::OptionsOf(std::span<const size_t> layers, const 
   const Layer& first = drafts_.survey().layers()[layers[0]];
   std::vector<Option> options;
   for (size_t candidate = 0; candidate < Candidates().size(); ++candidate) {
-    if (palette.only.value_or(candidate) != candidate || (IsEnd(first.info.role) && !palette.ends))
+    if (palette.only.value_or(candidate) != candidate ||
+        (IsEnd(first.info.role) && !palette.ends) ||
+        (palette.only_integers && !Candidates()[candidate].format->integer))
       continue;
     Option option;
     for (const size_t layer : layers) {

@@ -24,6 +24,7 @@ struct Palette {
   bool keeps = false;
   // Whether the embedding and the head may be quantized.
   bool ends = false;
+  bool only_integers = false;
 };
 
 class Menu {

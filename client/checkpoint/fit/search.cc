@@ -16,6 +16,10 @@ Search::Search(const Drafts& drafts, const Menu& menu, std::vector<Loader> loade
       loaders_(std::move(loaders)),
       max_file_bytes_(max_file_bytes),
       palettes_{{.keeps = true, .ends = true}, {.keeps = false, .ends = true}, {.keeps = false}} {
+  const auto mixes_all = [&](Loader loader) {
+    return drafts.chooser().views()[static_cast<size_t>(loader)].mixes;
+  };
+  for (Palette& mix : palettes_) mix.only_integers = !std::ranges::all_of(loaders_, mixes_all);
   for (size_t candidate = 0; candidate < Candidates().size(); ++candidate) {
     palettes_.push_back({.only = candidate, .ends = true});
     palettes_.push_back({.only = candidate});

@@ -9,6 +9,7 @@
 #include "base/html.h"
 #include "base/printable.h"
 #include "client/checkpoint/calibration/statistics.h"
+#include "client/checkpoint/choose/target.h"
 #include "re2/re2.h"
 
 namespace quantd {
@@ -157,8 +158,9 @@ std::string PageOf(const Json& report) {
     absl::StrAppendFormat(&html, " That is %.2f bits for each weight.",
                           Number(Member(size, "bits")));
   if (size.contains("forecast_kl"))
-    absl::StrAppendFormat(&html, " The forecast KL divergence is %.3g.",
-                          Number(size["forecast_kl"]));
+    absl::StrAppendFormat(
+        &html, " The forecast KL divergence is %.3g%s.", Number(size["forecast_kl"]),
+        Chosen{.forecast_is_partial = size.contains("forecast_is_partial")}.Caveat());
   if (const Json& origin = Member(report, "calibration"); !origin.is_null())
     absl::StrAppend(&html, " Calibration: ", EscapeHtml(DescribeOrigin(origin, Printable)), ".");
   for (const Json& warning : Member(report, "warnings"))

@@ -15,6 +15,11 @@ namespace {
 
 std::string Size(int64_t bytes) { return FormatBytes(static_cast<double>(bytes)); }
 
+// An embedding is read twice if its head is untied, and counts once.
+int64_t SourceBytes(const Plan& plan, const Model& source) {
+  return std::min(plan.InputBytes(), source.TensorBytes());
+}
+
 std::string Fate(const Step& step) {
   const std::string_view reason = step.reason ? TextOf(*step.reason) : "";
   if (const auto* pass = step.As<Pass>()) {
@@ -81,7 +86,7 @@ std::string DescribeFit(const Fit& fit, bool with_curve) {
   std::string text = absl::StrFormat(
       "Size:   %d bytes of weight files, of the %d allowed; %.2f bits for each weight; %s\n",
       fit.bytes, fit.limit, fit.BitsIn(fit.bytes),
-      forecast ? absl::StrFormat("forecast KL divergence %.3g", *forecast)
+      forecast ? absl::StrFormat("forecast KL divergence %.3g%s", *forecast, fit.chosen->Caveat())
                : "the schemes are a guess, and --errors FILE would measure them");
   if (!with_curve || !forecast) return text;
   text += "Curve:   bits       size  forecast KL\n";
@@ -108,6 +113,7 @@ Config FitAsJson(const Fit& fit) {
   }
   if (!forecast) return json;
   json["forecast_kl"] = *forecast;
+  if (fit.chosen->forecast_is_partial) json["forecast_is_partial"] = true;
   for (const Cost& point : fit.curve) {
     json["curve"].push_back(
         {{"bytes", point.bytes}, {"bits", fit.BitsIn(point.bytes)}, {"forecast_kl", point.error}});
@@ -168,8 +174,8 @@ std::string Summary::AsText() const {
   std::string text = written ? "" : ListSteps(plan);
   if (!plan.shortfall.empty()) absl::StrAppend(&text, Printable(plan.shortfall), "\n");
   absl::StrAppendFormat(&text, "%s %s: %s from %s, in %d %s\n%s", written ? "Wrote" : "Would write",
-                        destination, Size(plan.OutputBytes()), Size(plan.InputBytes()), files,
-                        files == 1 ? "file" : "files", TallyFates(plan));
+                        destination, Size(plan.OutputBytes()), Size(SourceBytes(plan, *source)),
+                        files, files == 1 ? "file" : "files", TallyFates(plan));
   absl::StrAppend(&text, TallyRoles(plan), fit ? DescribeFit(*fit, !written) : "",
                   DescribeVerdicts(plan));
   if (!copied.empty())
@@ -197,7 +203,7 @@ std::string Summary::AsJson() const {
   Config json = {{"version", kReportVersion},
                  {"destination", destination},
                  {"dry_run", !written},
-                 {"input_bytes", plan.InputBytes()},
+                 {"input_bytes", SourceBytes(plan, *source)},
                  {"output_bytes", plan.OutputBytes()},
                  {"files", plan.Files().size()},
                  {"warnings", plan.warnings}};

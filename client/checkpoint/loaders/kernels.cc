@@ -84,7 +84,7 @@ class Kernels {
 
   void CheckExpertsInSglang() {
     if (format_->fp8() && gpu_ == kAmpere) Raise("triton", "it has no kernel for FP8 experts");
-    if (format_->integer && gpu_ != kBlackwell) RequireTiles(rows_);
+    if (format_->integer && (gpu_ != kBlackwell || format_->element_bits != 4)) RequireTiles(rows_);
     // _deepseek_moe_quant_resolution gives the models with latent attention TensorRT-LLM's kernels.
     if (format_.is<IntegerFormat<4, 32>>() && gpu_ == kBlackwell &&
         trial_.model.Setting("kv_lora_rank").is_number()) {

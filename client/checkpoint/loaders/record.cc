@@ -100,11 +100,13 @@ void CheckCoverage(Trial& trial) {
   const std::set<size_t> unseen(trial.view.unseen.begin(), trial.view.unseen.end());
   const bool recipe = HasW4a4BesideAnother(trial);
   std::set<std::string_view> schemes;
+  bool only_integers = true;
   for (size_t i = 0; i < trial.layers.size(); ++i) {
     const Layer& layer = trial.layers[i];
     if (!layer.scheme) continue;
     const Scheme& scheme = *layer.scheme;
     schemes.insert(scheme.name());
+    only_integers &= scheme.format->integer;
     const Kind kind = layer.info.kind;
     if (IsEnd(layer.info.role)) {
       CheckEnd(trial, i);
@@ -122,7 +124,9 @@ void CheckCoverage(Trial& trial) {
     }
   }
   if (trial.declared->kv_cache && !trial.view.recipes) untried("KV scales");
-  if (schemes.size() > 1 && !recipe && (!trial.view.mixes || !trial.In(kCompressedTensors)))
+  // `mixes` is learnt with NVFP4, which transformers gets wrong in experts.
+  const bool mixes = trial.view.mixes || (trial.Is(Loader::kTransformers) && only_integers);
+  if (schemes.size() > 1 && !recipe && (!mixes || !trial.In(kCompressedTensors)))
     trial.Add(Effect::kUntested, "mixed", "mixed formats are not known to load in it");
 }
 

@@ -261,4 +261,10 @@ absl::Status Faults::status() const {
   return InLines({code_, text});
 }
 
+int64_t Model::TensorBytes() const {
+  int64_t bytes = 0;
+  for (const auto& [name, tensor] : tensors) bytes += tensor->bytes;
+  return bytes;
+}
+
 }  // namespace quantd

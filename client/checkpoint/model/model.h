@@ -93,6 +93,8 @@ struct Model {
   // Set if it is on the Hub, or in Hugging Face's cache.
   std::optional<HubOrigin> hub;
 
+  int64_t TensorBytes() const;
+
   // `path` is a folder or one safetensors file. Every fault of the headers and the index is
   // reported at once, a line each.
   static absl::StatusOr<Model> Open(const std::filesystem::path& path, const Reach& reach = {});

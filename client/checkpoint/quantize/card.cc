@@ -99,8 +99,8 @@ std::string Choice(const Draft& draft, const Plan& plan) {
   };
   return absl::StrFormat(
       " Each matrix has the scheme that leaves the least error in that size, for a forecast KL "
-      "divergence of %.3g on the calibration's text (%s).",
-      *chosen->forecast_kl, absl::StrJoin(schemes, "; ", of_role));
+      "divergence of %.3g on the calibration's text%s (%s).",
+      *chosen->forecast_kl, chosen->Caveat(), absl::StrJoin(schemes, "; ", of_role));
 }
 
 // `made` is a sentence or two on how the output was made.

@@ -165,9 +165,8 @@ absl::Status AddSteps(const Model& model, const Architecture& architecture, cons
     QD_ASSIGN_OR_RETURN(Step step, maker.For(choice));
     const std::optional<Scheme> scheme = SchemeOf(choice.outcome);
     const Layer* layer = choice.layer;
-    const Role role = layer == nullptr ? Role::kOther
-                      : layer->routed  ? Role::kExperts
-                                       : layer->info.role;
+    const bool other = layer == nullptr || (IsEnd(layer->info.role) && !scheme);
+    const Role role = other ? Role::kOther : layer->routed ? Role::kExperts : layer->info.role;
     Plan::Share& share = plan.roles[{role, std::string(scheme ? scheme->name() : "keep")}];
     ++share.tensors;
     share.input_bytes += step.InputBytes(), share.output_bytes += step.OutputBytes();

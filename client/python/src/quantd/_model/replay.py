@@ -8,6 +8,7 @@ that were in lockstep stay so.
 import contextlib
 import functools
 import itertools
+from collections import UserDict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,11 @@ def _floats_in(leaves: list[Any]) -> list[int]:
     ]
 
 
+def _is_shelf(argument: object) -> bool:
+    """A layer may leave tensors there for later ones, as Gemma 4's do their keys and values."""
+    return type(argument) is dict or isinstance(argument, UserDict)
+
+
 class _Step(torch.autograd.Function):
     """Stands in the graph for one call of a layer."""
 
@@ -51,8 +57,19 @@ class _Call:
         self._layer, self._forward, self._around, self._path = layer, forward, around, path
         self.outputs: list[Tensor] = []
 
+    def _results(self, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        """What the layer returns, and what it puts on each shelf."""
+        before = {name: dict(kwargs[name]) for name in self._shelves}
+        returned = self._forward(*args, **kwargs)
+        return returned, {
+            name: {key: one for key, one in kwargs[name].items() if one is not had.get(key)}
+            for name, had in before.items()
+        }
+
     def run(self, args: Any, kwargs: Any) -> Any:
-        self._leaves, self._shape = tree_flatten((args, kwargs))
+        self._shelves = {name: type(one) for name, one in kwargs.items() if _is_shelf(one)}
+        opened = {name: dict(kwargs[name]) for name in self._shelves}
+        self._leaves, self._shape = tree_flatten((args, kwargs | opened))
         inputs = {i: self._leaves[i] for i in _floats_in(self._leaves)}
         inputs = {i: one for i, one in inputs.items() if one.requires_grad}
         self._devices = {i: one.device for i, one in inputs.items()}
@@ -61,7 +78,7 @@ class _Call:
         for i in inputs:
             self._leaves[i] = None
         with torch.no_grad():
-            leaves, shape = tree_flatten(self._forward(*args, **kwargs))
+            leaves, shape = tree_flatten(self._results(args, kwargs))
             self._places = _floats_in(leaves)
             # A layer may give back an input, and the model may then change that in place.
             self.outputs = [leaves[i].clone() for i in self._places]
@@ -70,7 +87,10 @@ class _Call:
         outputs = _Step.apply(self, anchor, *inputs.values())  # type: ignore[no-untyped-call]
         for i, output in zip(self._places, outputs, strict=True):
             leaves[i] = output
-        return tree_unflatten(leaves, shape)
+        returned, shelved = tree_unflatten(leaves, shape)
+        for name, its in shelved.items():
+            kwargs[name].update(its)
+        return returned
 
     def backward(self, gradients: tuple[Tensor | None, ...]) -> list[Tensor | None]:
         stored, leaves = load_file(self._path), list(self._leaves)
@@ -80,7 +100,8 @@ class _Call:
             for i, one in inputs.items():
                 leaves[i] = one.clone()
             args, kwargs = tree_unflatten(leaves, self._shape)
-            outputs, _ = tree_flatten(self._forward(*args, **kwargs))
+            kwargs |= {name: kind(kwargs[name]) for name, kind in self._shelves.items()}
+            outputs, _ = tree_flatten(self._results(args, kwargs))
             pairs = [(outputs[i], one) for i, one in zip(self._places, gradients, strict=True)]
             if pairs := [pair for pair in pairs if pair[0].requires_grad and pair[1] is not None]:
                 torch.autograd.backward(*zip(*pairs, strict=True))
