@@ -61,7 +61,9 @@ def test_a_tied_pair_is_stored_apart(tied, tmp_path, embedding, head):
     out, flags = tmp_path / "out", (f"--set=embedding={embedding}", f"--set=head={head}")
     report = quantctl_json("quantize", tied, out, "--format=int4-32", *flags, "--for=vllm")
     assert json.loads((out / "config.json").read_text())["tie_word_embeddings"] is False
-    assert report["input_bytes"] == sum(one.nbytes for one in read_model(tied).values())
+    assert report["input_bytes"] == sum(
+        one.nbytes for one in load_file(tied / "model.safetensors").values()
+    )
     original, wide = load_file(tied / "model.safetensors")[f"{EMBEDDING}.weight"], restored(out)
     for module, name in ((EMBEDDING, embedding), ("lm_head", head)):
         if name == "keep":
@@ -74,7 +76,10 @@ def test_a_tied_pair_is_stored_apart(tied, tmp_path, embedding, head):
 
 
 def test_a_pair_that_is_stored_under_the_heads_name_stays_tied(tied, tmp_path):
-    source, tensors = shutil.copytree(tied, tmp_path / "source"), read_model(tied)
+    source, tensors = (
+        shutil.copytree(tied, tmp_path / "source"),
+        load_file(tied / "model.safetensors"),
+    )
     tensors["lm_head.weight"] = tensors.pop(f"{EMBEDDING}.weight")
     save_file(tensors, source / "model.safetensors")
     job = "quantize", source, tmp_path / "out", "--for=transformers"

@@ -153,8 +153,10 @@ def test_a_forecast_says_what_it_leaves_out(dense, tmp_path):
     whole = dense.run(tmp_path / "a", "8bits", "--set=mlp=int3-32")["size"]
     assert "forecast_is_partial" not in whole
     assert whole["forecast_kl"] > 2 * dense.first["size"]["forecast_kl"]
-    assert dense.run(tmp_path / "b", "8bits", "--set=mlp=mxfp4")["size"]["forecast_is_partial"]
-    assert "not counting the error" in (tmp_path / "b/README.md").read_text()
+    page = tmp_path / "page.html"
+    size = dense.run(tmp_path / "b", "8bits", "--set=mlp=mxfp4", "--report", page)["size"]
+    assert size["forecast_is_partial"]
+    assert "not counting the error" in page.read_text()
 
 
 def test_the_wrong_file_is_refused_and_left_alone(dense, moe, tmp_path):

@@ -11,13 +11,15 @@ namespace {
 
 using testing::AnyOf;
 using testing::Each;
+using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::SizeIs;
 using testing::StartsWith;
 
 class FitTest : public testing::Test {
  protected:
-  void Use(const TestModel& source) {
+  void Use(TestModel source) {
+    source.config()["tie_word_embeddings"] = false;
     model_ = &models_.emplace_back(source.Open().value());
     table_ = {};
     int number = 0;
@@ -115,9 +117,10 @@ TEST_F(FitTest, ChoosesOnlyWhatTheLoadersTake) {
   Use(TestModel::Llama(2));
   ASSERT_OK_AND_ASSIGN(Fit fit, FitTo("6bits", "loaders: 'sglang'"));
   EXPECT_THAT(SchemesOf(fit), Each(AnyOf(StartsWith("int4"), StartsWith("int8"), "nvfp4", "keep")));
-  EXPECT_THAT(SchemesOf(fit, "embed_tokens"), Each("keep"));
+  EXPECT_THAT(SchemesOf(fit, "embed_tokens"), ElementsAre("keep"));
   ASSERT_OK_AND_ASSIGN(fit, FitTo("4.5bits", "loaders: 'vllm'"));
-  EXPECT_THAT(SchemesOf(fit, "embed_tokens"), Each(AnyOf(StartsWith("int4"), StartsWith("int8"))));
+  EXPECT_THAT(SchemesOf(fit, "embed_tokens"),
+              ElementsAre(AnyOf(StartsWith("int4"), StartsWith("int8"))));
   // Each of two ranks has 64 of o_proj's columns.
   ASSERT_OK_AND_ASSIGN(fit, FitTo("4bits", "loaders: 'vllm' tp: 2"));
   EXPECT_THAT(SchemesOf(fit, "o_proj"), Each(AnyOf(HasSubstr("-"), "nvfp4")));
