@@ -267,7 +267,12 @@ def test_a_long_text_is_sampled_at_every_place_in_a_window_alike(window):
     found = moments.summary()
     assert found["tokens"] == len(x) and found["amax"] == amax(x)
     low_rank = found["low_rank"].float()
-    # Their mean product is 1, of which two rounds find this much.
+    # The leading eigenvalue is 1.5, of which what the least four have is left on the diagonal.
+    assert (low_rank[0] @ low_rank[1]).item() == pytest.approx(0.63, abs=0.05)
+    # Weighted tokens get a second round, which comes nearer to their mean product of 1.
+    weighted = Moments(x, False, step)
+    weighted.add(x, mass=torch.tensor(len(x)))
+    low_rank = weighted.summary()["low_rank"].float()
     assert (low_rank[0] @ low_rank[1]).item() == pytest.approx(0.85, abs=0.05)
 
 

@@ -46,8 +46,15 @@ def auto_round(options, tokenizer, records, out):
         options.bits, schemes, FUSED, low_gpu_mem_usage=False, low_cpu_mem_usage=False
     )
     data = {"dataset": str(records), "nsamples": options.windows, "seqlen": options.window}
+    # Compiled, its tuning raises under PyTorch 2.11.
     tuner = AutoRound(
-        model, tokenizer, scheme=scheme, iters=options.steps, low_cpu_mem_usage=False, **data
+        model,
+        tokenizer,
+        scheme=scheme,
+        iters=options.steps,
+        enable_torch_compile=False,
+        low_cpu_mem_usage=False,
+        **data,
     )
     model, chosen = tuner.quantize()
     seconds = time.time() - psutil.Process().create_time()
@@ -68,8 +75,8 @@ def main():
     scoring.add_arguments(parser)
     parser.add_argument("--text", required=True, help="to calibrate on")
     parser.add_argument("--bits", type=float, default=5, help="for each weight of a linear layer")
-    parser.add_argument("--groups", type=int, nargs="+", default=[32, 64])
-    parser.add_argument("--windows", type=int, default=128)
+    parser.add_argument("--groups", type=int, nargs="+", default=[32])
+    parser.add_argument("--windows", type=int, default=96)
     parser.add_argument("--window", type=int, default=2048)
     parser.add_argument("--steps", type=int, default=200, help="of AutoRound's tuning")
     options = parser.parse_args()

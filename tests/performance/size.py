@@ -18,11 +18,13 @@ def main():
     scoring.add_arguments(parser)
     parser.add_argument("cases", nargs="+", help="sizes and schemes")
     parser.add_argument("--text", help="to calibrate on")
+    parser.add_argument("--tokens", default=32768, help="to calibrate on")
     parser.add_argument("--errors", type=Path, help="keeps the table for another run")
     options, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         errors = options.errors or Path(folder, "errors.safetensors")
         text = ["--text", options.text] if options.text else []
+        text += [] if errors.exists() else ["--tokens", options.tokens]
         first = Path(folder, "none"), "--size=12bits", "--errors", errors, "--dry-run", *text
         quantctl("quantize", options.model, *first, *flags, timeout=None)
 

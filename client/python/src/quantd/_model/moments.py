@@ -11,7 +11,8 @@ RANK = 64
 _EXPERT_ROWS = 1024
 # With fewer tokens an expert has no statistics. With the second count, they have half their weight.
 _LEAST_TOKENS, _HALF_TRUST = 32, 256
-# For each round of the search for U, its products with H. An expert gets only the first.
+# For each round of the search for U, its products with H. The second would overfit an expert's few
+# tokens, and gains nothing where tokens are not weighted.
 _ITERATIONS = 4, 2
 # The daemon adds this share to each entry of the diagonal.
 _DAMPING = 0.1
@@ -52,7 +53,7 @@ class Moments:
     def __init__(self, like: torch.Tensor, of_an_expert: bool, step: int) -> None:
         """Unless it is an expert's, the low-rank part is found from one token in `step`."""
         size, self._step = like.shape[-1], step
-        self.tokens = 0
+        self.tokens, self._rounds = 0, 1
         # The sum of the tokens' weights.
         self.mass = like.new_zeros((), dtype=torch.float64)
         self.squares = like.new_zeros(size, dtype=torch.float64)
@@ -79,6 +80,8 @@ class Moments:
         """`x` has a row for each token. If they have been weighted, `mass` is the weights' sum."""
         self.amax = torch.maximum(self.amax, torch.linalg.vector_norm(x, torch.inf))
         self.mass += len(x) if mass is None else mass
+        if mass is not None and self._products is not None:
+            self._rounds = len(_ITERATIONS)
         self.squares += torch.linalg.vector_norm(x, dim=0, dtype=torch.float32).double().square()
         if self._products is None:
             if self._sampled < _EXPERT_ROWS:
@@ -120,6 +123,5 @@ class Moments:
         trust = self.tokens / (self.tokens + _HALF_TRUST)
         found["mean_squares"] = torch.lerp(own.mean() if prior is None else prior, own, trust)
         rank = min(RANK, len(own) // 2, self.tokens // 16)
-        rounds = 1 if self._products is None else len(_ITERATIONS)
-        unit = _leading(*self._with_earlier(*self._sums()), rank, rounds)
+        unit = _leading(*self._with_earlier(*self._sums()), rank, self._rounds)
         return found | {"low_rank": (unit * (own * trust).sqrt()[:, None]).bfloat16()}
