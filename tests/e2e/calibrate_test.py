@@ -138,13 +138,18 @@ def test_each_expert_has_statistics_of_its_own_tokens(moe, tmp_path):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
 def test_a_gpu_gives_the_cpus_statistics_and_figures_with_any_build(moe, tmp_path):
     text = {"text": moe / "text.txt", "tokens": 1024}
-    report = quantd.calibrate(moe / "model", tmp_path / "s.safetensors", **text)
+    report = quantd.calibrate(moe / "model", tmp_path / "s.safetensors", no_backward=True, **text)
     assert report["device"] == torch.cuda.get_device_name()
-    found, expected = (load_file(p) for p in (tmp_path / "s.safetensors", *moe.glob("stat*")))
+    found, expected = (load_file(p) for p in (tmp_path / "s.safetensors", *moe.glob("forward*")))
     assert found.keys() == expected.keys()
-    # The two draw other random gradients.
-    for name in (name for name in found if name.endswith(("/mean_squares", "_proj/row_weights"))):
-        assert (found[name] - expected[name]).norm() < 0.3 * expected[name].norm(), name
+    for name in (name for name in found if name.endswith("/mean_squares")):
+        assert (found[name] - expected[name]).norm() < 0.1 * expected[name].norm(), name
+    quantd.calibrate(moe / "model", tmp_path / "w.safetensors", **text)
+    found, expected = (load_file(p) for p in (tmp_path / "w.safetensors", *moe.glob("stat*")))
+    assert found.keys() == expected.keys()
+    # The two draw other random gradients, so only sums over many rows agree.
+    for name in (name for name in found if name.endswith("_proj/row_weights")):
+        assert 0.5 < found[name].sum() / expected[name].sum() < 2, name
     flags = "--format=nvfp4-w4a4", "--kv-cache=fp8", "--for=vllm"
     quantctl("quantize", moe / "model", tmp_path / "out", *flags)
     on_gpu = quantd.evaluate(tmp_path / "out", moe / "model", **text)

@@ -4,7 +4,8 @@
 
 The model has random weights in the shapes of Llama-3-8B, and a window has 2,048 random tokens.
 quantd's times are those of whole commands on --layers. The bare pass and GPTQ run --few-layers,
-with imports and loading left out, so the comparisons are of seconds a layer.
+with imports and loading left out, so the comparisons are of seconds a layer. Other flags, such as
+--no-backward, go to `calibrate`.
 """
 
 import argparse
@@ -33,9 +34,9 @@ def seconds_of(work):
     return time.perf_counter() - start
 
 
-def calibrate(source, statistics, windows):
+def calibrate(source, statistics, windows, flags):
     """The command's seconds, and the most MiB that it took of the GPU."""
-    command = [QUANTCTL, "calibrate", source, statistics, f"--tokens={windows * WINDOW}"]
+    command = [QUANTCTL, "calibrate", source, statistics, f"--tokens={windows * WINDOW}", *flags]
     statistics.unlink(missing_ok=True)
     environment = os.environ | {"QUANTD_PYTHON": sys.executable}
     free = [free_gpu_bytes()]
@@ -80,7 +81,7 @@ def main():
     parser.add_argument("--few-layers", type=int, default=2)
     parser.add_argument("--windows", type=int, default=256)
     parser.add_argument("--folder", default="/dev/shm")
-    arguments = parser.parse_args()
+    arguments, flags = parser.parse_known_args()
     layers, few_layers = arguments.layers, arguments.few_layers
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         whole, few, out, statistics = (Path(folder, name) for name in ("a", "b", "out", "s"))
@@ -91,7 +92,7 @@ def main():
         bare = bare_pass(model, tokens) / few_layers
         seconds = {}
         for source, count in ((few, few_layers), (whole, layers)):
-            seconds[count], mebibytes = calibrate(source, statistics, arguments.windows)
+            seconds[count], mebibytes = calibrate(source, statistics, arguments.windows, flags)
             print(f"calibrate {count} layers: {seconds[count]:.1f} s, {mebibytes} MiB", flush=True)
         more = (seconds[layers] - seconds[few_layers]) / (layers - few_layers)
         print(
