@@ -33,7 +33,9 @@ def gradient_of_logits(logits: Tensor, generator: torch.Generator) -> Tensor:
     The loss of a label drawn from p has such a gradient too, but with far more spread.
     """
     gradient = torch.empty(logits.shape, dtype=logits.dtype, device=logits.device)
-    rows = (one.reshape(-1, logits.shape[-1]).split(_ROWS_AT_ONCE) for one in (logits, gradient))
+    rows = (
+        torch.split(one.reshape(-1, logits.shape[-1]), _ROWS_AT_ONCE) for one in (logits, gradient)
+    )
     for some, into in zip(*rows, strict=True):
         # A lone score is the logit of a yes against a no.
         p = torch.nn.functional.pad(some.float(), (0, int(some.shape[1] == 1))).softmax(-1)
@@ -104,7 +106,8 @@ class _Pass:
                 stack.enter_context(head.register_forward_hook(self._after_head))
             progress = lambda share: self._progress(share * _SHARE_FORWARD)  # noqa: E731
             lockstep.run(self._model, batches, self._weigher, progress, self._on_output, True)
-            torch.autograd.backward(*zip(*self._roots, strict=True))
+            ends, gradients = zip(*self._roots, strict=True)
+            torch.autograd.backward(ends, gradients)
         self._weigher.after_layer()
 
 

@@ -104,7 +104,7 @@ class _Call:
             outputs, _ = tree_flatten(self._results(args, kwargs))
             pairs = [(outputs[i], one) for i, one in zip(self._places, gradients, strict=True)]
             if pairs := [pair for pair in pairs if pair[0].requires_grad and pair[1] is not None]:
-                torch.autograd.backward(*zip(*pairs, strict=True))
+                torch.autograd.backward([end for end, _ in pairs], [its for _, its in pairs])
         return [one.grad for one in inputs.values()]
 
 

@@ -1,5 +1,6 @@
 """Sums up each linear layer's inputs again, weighted by the gradients at its output."""
 
+import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -45,7 +46,8 @@ def _rows_of(x: Tensor) -> Tensor:
 
 
 def _in_runs(rows: Tensor) -> Tensor:
-    return torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % _RUN)).unflatten(0, (-1, _RUN))
+    padded = torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % _RUN))
+    return padded.reshape(-1, _RUN, rows.shape[1])
 
 
 def mixed(x: Tensor, gradient: Tensor, weights: Tensor) -> Tensor:
@@ -117,7 +119,8 @@ class Weigher(Observer):
         if not torch.is_grad_enabled() or y.numel() == 0:
             return y
         given, y = self._input_of(x), _watched(y)
-        y.register_hook(lambda gradient: self._on_gradient(matrix, given, gradient))
+        hook = functools.partial(self._on_gradient, matrix, given)
+        y.register_hook(hook)  # type: ignore[no-untyped-call]
         return y
 
     def on_lookup(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
@@ -134,7 +137,7 @@ class Weigher(Observer):
             self._add_rows(module, sums)
             self._sums.add(module, gradient, False, weights.sum())
 
-        rows.register_hook(on_gradient)
+        rows.register_hook(on_gradient)  # type: ignore[no-untyped-call]
         return rows
 
     def flush(self) -> None:
