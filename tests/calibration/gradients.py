@@ -1,5 +1,6 @@
 """Holds the statistics of the backward pass to those of one through the whole plain model."""
 
+import json
 from unittest import mock
 
 from safetensors.torch import load_file
@@ -8,6 +9,10 @@ from quantd._model import backward, calibrate, weigh
 from tests.calibration import plain
 
 _TOLERANCE = 0.01
+# A mean squared gradient under this is rounding noise, as for a query that has only one key.
+_NOISE = 1e-12
+# These get plain statistics, with a warning.
+_FORWARD_ONLY = {"reformer", "xlm"}
 
 
 def _weighted(request):
@@ -30,12 +35,15 @@ def _differs(found, expected):
 def faults(request, source, sequences, compared):
     """Adds each module that it could compare to `compared`: the plain linear layers."""
     if (statistics := _weighted(request)) is None:
-        yield "it is not run backward"
+        if json.loads((source / "config.json").read_text())["model_type"] not in _FORWARD_ONLY:
+            yield "it is not run backward"
         return
     seen, predictions = plain.gradients(source, sequences)
     for module, (x, gradient) in seen.items():
         stored = request.model["tensors"].get(f"{module}.weight")
         if not stored or stored["experts"] or not (stored["linear"] or module == "lm_head"):
+            continue
+        if gradient.square().mean() < _NOISE:
             continue
         compared.append(module)
         rows = statistics.get(f"{module}/row_weights")
