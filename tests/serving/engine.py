@@ -1,6 +1,7 @@
 """Serves a checkpoint in the real vLLM, in this process."""
 
 import ctypes
+import functools
 import importlib.metadata
 import importlib.util
 import json
@@ -57,14 +58,17 @@ def _compile_only_what_runs():
 
     prepare, launch = gemm.HummingKernel.prepare_kernels, gemm.launch_kernel
 
-    def prepare_and_launch(configs, **call):
-        layer, compute, tuning = configs
+    @functools.cache
+    def kernels_for(layer, compute, tuning, sizes):
         tuning = gemm.HummingKernel._resolve_configs(layer, compute, tuning)[2]
-        tokens = len(call["inputs"])
-        sizes = {1, tokens, tokens * call["top_k"], call["valid_shape_m"]}
         if isinstance(tuning, list):
             tuning = [span for span in tuning if any(span[0] < m <= span[1] for m in sizes)]
-        return launch(configs=prepare(layer, compute, tuning), **call)
+        return prepare(layer, compute, tuning)
+
+    def prepare_and_launch(configs, **call):
+        tokens = len(call["inputs"])
+        sizes = 1, tokens, tokens * call["top_k"], call["valid_shape_m"]
+        return launch(configs=kernels_for(*configs, sizes), **call)
 
     gemm._prepare_kernels_op = lambda _inputs, *configs: configs
     gemm.launch_kernel = prepare_and_launch
