@@ -8,6 +8,7 @@ headers, and its time leaves out writing. Both times begin with the process.
 
 import argparse
 import json
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -27,7 +28,8 @@ FUSED = [["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"]]
 def write_records(options, tokenizer, path):
     """Each is one whole window, so that both run all of them and nothing else."""
     ids = tokenizer(Path(options.text).read_text(), return_tensors="pt").input_ids[0]
-    texts = (tokenizer.decode(window) for window in ids.split(options.window))
+    # AutoRound strips a record's end, and then drops it if it is short.
+    texts = (tokenizer.decode(window).rstrip() for window in ids.split(options.window))
     whole = [text for text in texts if len(tokenizer(text).input_ids) == options.window]
     assert len(whole) >= options.windows, f"the text has only {len(whole)} windows"
     path.write_text("".join(json.dumps({"text": one}) + "\n" for one in whole[: options.windows]))
@@ -42,8 +44,16 @@ def auto_round(options, tokenizer, records, out):
         for bits in (3, 4, 5, 6, 8)
         for group in options.groups
     ]
+    # It would reuse an earlier run's scores. It scores on 256 tokens of a record, and chooses
+    # blindly if all are shorter.
+    os.environ["AR_AUTO_SCHEME_CACHE"] = str(out.with_name("scores"))
     scheme = AutoScheme(
-        options.bits, schemes, FUSED, low_gpu_mem_usage=False, low_cpu_mem_usage=False
+        options.bits,
+        schemes,
+        FUSED,
+        seqlen=min(256, options.window),
+        low_gpu_mem_usage=False,
+        low_cpu_mem_usage=False,
     )
     data = {"dataset": str(records), "nsamples": options.windows, "seqlen": options.window}
     # Compiled, its tuning raises under PyTorch 2.11.
