@@ -11,16 +11,20 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import quantd
+from quantd._model import backward, calibrate
 from quantd._model.moments import Moments, sampling_step
+from quantd._model.request import Request
 from tests.support.models import read_files, read_model
 from tests.support.programs import quantctl, quantctl_json, refusal
 from tests.support.tiny import save_model, save_tokenizer
+from tests.support.worker import request_of
 
 LAYER = "model.layers.1"
 TOKENS = torch.randint(320, (4, 256), generator=torch.Generator().manual_seed(0))
 LINES = [" ".join(map(str, row)) for row in TOKENS.tolist()]
 
 pytestmark = pytest.mark.usefixtures("installed")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
 
 
 def calibrated(folder, model_type):
@@ -135,21 +139,30 @@ def test_each_expert_has_statistics_of_its_own_tokens(moe, tmp_path):
     assert found["kl_divergence"] == pytest.approx(expected, 0.02)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
+def assert_close(*statistics):
+    found, expected = map(load_file, statistics)
+    assert found.keys() == expected.keys()
+    for name in (name for name in found if name.endswith(("/mean_squares", "/row_weights"))):
+        assert (found[name] - expected[name]).norm() <= 0.1 * expected[name].norm(), name
+
+
+@needs_gpu
+def test_a_gpus_backward_pass_is_the_cpus_from_the_same_draws(moe, tmp_path, monkeypatch):
+    signs, generator = backward._signs, torch.Generator().manual_seed(0)
+    monkeypatch.setattr(backward, "_signs", lambda x, _: signs(x.cpu(), generator).to(x.device))
+    path, text = tmp_path / "s.safetensors", ("--text", moe / "text.txt", "--tokens=1024")
+    request = Request(**request_of("calibrate", moe / "model", path, *text))
+    request.work, request.statistics = str(tmp_path), str(path)
+    assert calibrate.run(request)["device"] == torch.cuda.get_device_name()
+    assert_close(path, moe / "statistics.safetensors")
+
+
+@needs_gpu
 def test_a_gpu_gives_the_cpus_statistics_and_figures_with_any_build(moe, tmp_path):
     text = {"text": moe / "text.txt", "tokens": 1024}
     report = quantd.calibrate(moe / "model", tmp_path / "s.safetensors", no_backward=True, **text)
     assert report["device"] == torch.cuda.get_device_name()
-    found, expected = (load_file(p) for p in (tmp_path / "s.safetensors", *moe.glob("forward*")))
-    assert found.keys() == expected.keys()
-    for name in (name for name in found if name.endswith("/mean_squares")):
-        assert (found[name] - expected[name]).norm() < 0.1 * expected[name].norm(), name
-    quantd.calibrate(moe / "model", tmp_path / "w.safetensors", **text)
-    found, expected = (load_file(p) for p in (tmp_path / "w.safetensors", *moe.glob("stat*")))
-    assert found.keys() == expected.keys()
-    # The two draw other random gradients, so only sums over many rows agree.
-    for name in (name for name in found if name.endswith("_proj/row_weights")):
-        assert 0.5 < found[name].sum() / expected[name].sum() < 2, name
+    assert_close(tmp_path / "s.safetensors", moe / "forward.safetensors")
     flags = "--format=nvfp4-w4a4", "--kv-cache=fp8", "--for=vllm"
     quantctl("quantize", moe / "model", tmp_path / "out", *flags)
     on_gpu = quantd.evaluate(tmp_path / "out", moe / "model", **text)
