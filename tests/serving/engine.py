@@ -91,7 +91,7 @@ def _adapt():
         torch.accelerator.empty_host_cache = lambda: None
 
 
-def start(folder, length, **options):
+def start(folder, length, enforce_eager=True, **options):
     """Many of these share a GPU. `length` is the most tokens of a prompt."""
     _adapt()
     model_type = json.loads((folder / "config.json").read_text())["model_type"]
@@ -103,7 +103,7 @@ def start(folder, length, **options):
         str(folder),
         skip_tokenizer_init=True,
         language_model_only=True,
-        enforce_eager=True,
+        enforce_eager=enforce_eager,
         kernel_config={"enable_jit_warmup": False, "enable_cutedsl_warmup": False},
         max_model_len=2 * length,
         max_num_batched_tokens=length,
@@ -144,8 +144,9 @@ def losses(folder, windows):
 
 
 def tokens_a_second(folder, steps=256):
-    """Of one request's steps, at the best of three."""
-    engine, seconds = start(folder, steps), []
+    """Of one request, at the best of three. Without a CUDA graph, this would time only Python."""
+    graphs = {"mode": "NONE", "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1]}
+    engine, seconds = start(folder, steps, enforce_eager=False, compilation_config=graphs), []
     for _ in range(3):
         begun = time.perf_counter()
         _generate(engine, PROMPT[:1], max_tokens=steps)
