@@ -68,7 +68,7 @@ def gptq(model, tokens):
         from llmcompressor.modifiers.gptq import GPTQModifier
     except ImportError as error:
         print(f"left out: {error}", file=sys.stderr)
-        return float("nan")
+        return None
     recipe = GPTQModifier(targets="Linear", scheme="NVFP4A16", ignore=["lm_head"])
     data = torch.utils.data.DataLoader([{"input_ids": window} for window in tokens])
     # It asks for a tokenizer, and does not use it on tokens.
@@ -104,8 +104,9 @@ def main():
         plain, _ = quantd(whole, out, "nvfp4", *shared)
         job, sizes = quantd(whole, out, "nvfp4", *shared, options=["--statistics", statistics])
         print(f"quantize: {job:.2f} s, {job / plain:.2f} times that with no statistics; {sizes}")
-        both, peer = (seconds[layers] + job) / layers, gptq(model, tokens) / few_layers
-        print(f"both: {both:.2f} s a layer, {peer / both:.1f} times GPTQ's speed ({peer:.1f} s)")
+        if theirs := gptq(model, tokens):
+            ours, peer = (seconds[layers] + job) / layers, theirs / few_layers
+            print(f"both: {ours:.2f} s a layer, {peer / ours:.1f} times GPTQ's speed")
 
 
 if __name__ == "__main__":
