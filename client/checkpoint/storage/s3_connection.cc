@@ -61,11 +61,12 @@ S3Connection::Clients NewClients(const std::string& region) {
   // A part of an object cannot be checked against the whole's checksum.
   configuration.checksumConfig.responseChecksumValidation =
       Aws::Client::ResponseChecksumValidation::WHEN_REQUIRED;
-  if ((Variable("AWS_MAX_ATTEMPTS") + Variable("AWS_RETRY_MODE") + Setting("max_attempts") +
-       Setting("retry_mode"))
-          .empty()) {
+  if ((Variable("AWS_RETRY_MODE") + Setting("retry_mode")).empty()) {
+    // The SDK's default mode takes no notice of the user's number of tries.
     configuration.retryStrategy =
-        std::make_shared<Aws::Client::DefaultRetryStrategy>(kRetries, kFirstPauseMs);
+        (Variable("AWS_MAX_ATTEMPTS") + Setting("max_attempts")).empty()
+            ? std::make_shared<Aws::Client::DefaultRetryStrategy>(kRetries, kFirstPauseMs)
+            : Aws::Client::InitRetryStrategy("standard");
   }
   const auto client = [&](int silence_ms) {
     configuration.requestTimeoutMs = silence_ms;
