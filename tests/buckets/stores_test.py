@@ -118,10 +118,11 @@ def test_the_profile_gives_the_endpoint_and_its_certificate(bucket, tmp_path, pr
 
 
 @pytest.mark.parametrize("name", ["Busy", "SlowDown"], ids=["a store's own error", "Amazon's"])
-def test_the_number_of_tries_is_the_users_to_set(bucket, name):
+@pytest.mark.parametrize("mode", ["", "legacy", "standard"])
+def test_the_number_of_tries_is_the_users_to_set(bucket, name, mode):
     with Gateway(bucket.port, lambda _: Refusal(503, name)) as gateway:
         environment = bucket.environment(AWS_ENDPOINT_URL=gateway.url, AWS_MAX_ATTEMPTS="2")
-        quantctl(*job(bucket, "busy"), code=1, env=environment)
+        quantctl(*job(bucket, "busy"), code=1, env=environment | {"AWS_RETRY_MODE": mode})
     assert len(gateway.requests) == 2
 
 

@@ -1,5 +1,6 @@
 #include "client/checkpoint/storage/s3_connection.h"
 
+#include <optional>
 #include <thread>
 
 #include "absl/strings/numbers.h"
@@ -26,12 +27,15 @@ std::string Setting(const char* key) {
   return Aws::Config::GetCachedConfigValue(Aws::Auth::GetConfigProfileName(), key);
 }
 
-int MostTries() {
+std::string VariableOrSetting(const char* variable, const char* key) {
+  const std::string value = Variable(variable);
+  return value.empty() ? Setting(key) : value;
+}
+
+std::optional<int> UsersTries() {
   int tries = 0;
-  return absl::SimpleAtoi(Variable("AWS_MAX_ATTEMPTS"), &tries) ||
-                 absl::SimpleAtoi(Setting("max_attempts"), &tries)
-             ? tries
-             : kRetries + 1;
+  if (!absl::SimpleAtoi(VariableOrSetting("AWS_MAX_ATTEMPTS", "max_attempts"), &tries)) return {};
+  return tries;
 }
 
 // An empty `region` is that of the settings.
@@ -61,12 +65,12 @@ S3Connection::Clients NewClients(const std::string& region) {
   // A part of an object cannot be checked against the whole's checksum.
   configuration.checksumConfig.responseChecksumValidation =
       Aws::Client::ResponseChecksumValidation::WHEN_REQUIRED;
-  if ((Variable("AWS_RETRY_MODE") + Setting("retry_mode")).empty()) {
-    // The SDK's default mode takes no notice of the user's number of tries.
+  // In its other modes, the SDK takes no notice of the user's number of tries.
+  const std::string mode = VariableOrSetting("AWS_RETRY_MODE", "retry_mode");
+  if (mode != "standard" && mode != "adaptive") {
     configuration.retryStrategy =
-        (Variable("AWS_MAX_ATTEMPTS") + Setting("max_attempts")).empty()
-            ? std::make_shared<Aws::Client::DefaultRetryStrategy>(kRetries, kFirstPauseMs)
-            : Aws::Client::InitRetryStrategy("standard");
+        UsersTries() ? Aws::Client::InitRetryStrategy("standard")
+                     : std::make_shared<Aws::Client::DefaultRetryStrategy>(kRetries, kFirstPauseMs);
   }
   const auto client = [&](int silence_ms) {
     configuration.requestTimeoutMs = silence_ms;
@@ -100,7 +104,7 @@ bool S3Connection::PrepareRetry(const Aws::S3::S3Error& error, const std::string
                                 int tries) const {
   if (tries == kRetries) return false;
   if (MayPass(error)) {
-    if (tries + 1 >= MostTries()) return false;
+    if (tries + 1 >= UsersTries().value_or(kRetries + 1)) return false;
     std::this_thread::sleep_for(std::chrono::milliseconds(kFirstPauseMs << tries));
     return true;
   }
