@@ -121,7 +121,8 @@ struct Request {
   std::vector<Item> items;
   // Requests that have the same are one client's, and get one share of a device.
   std::string client;
-  // Not ok once the caller has gone or its deadline has passed. Called from any thread.
+  // Not ok, and never ok again, once the caller has gone or its deadline has passed. Called from
+  // any thread.
   std::function<absl::Status()> wanted;
   // Called once, from any thread, when every item has its status. It may destroy the request.
   std::function<void()> done;

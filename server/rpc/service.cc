@@ -7,6 +7,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "base/status_macros.h"
+#include "grpc/support/time.h"
 #include "server/rpc/access.h"
 #include "server/rpc/describe.h"
 #include "server/rpc/parse.h"
@@ -286,7 +287,9 @@ grpc::Status Service::Serve(std::string_view rpc, const grpc::ServerContextBase&
 }
 
 absl::Status Service::Wanted(const grpc::ServerContextBase& context) {
-  if (context.deadline() < std::chrono::system_clock::now())
+  // deadline() converts to the wall clock anew each time, so it moves if the thread is held up.
+  const gpr_timespec deadline = context.raw_deadline();
+  if (gpr_time_cmp(deadline, gpr_now(deadline.clock_type)) < 0)
     return absl::DeadlineExceededError("the deadline passed");
   return context.IsCancelled() ? absl::CancelledError("the caller cancelled") : absl::OkStatus();
 }
